@@ -1,0 +1,1 @@
+"""From a c10d operator to a backend: interception, matching, checks and `Work`."""

@@ -1,0 +1,129 @@
+"""One rank's part in one collective, send or receive."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pgworld.scheduler import Strand
+from pgworld.source import Site
+
+if TYPE_CHECKING:
+    from pgworld.collectives.groups import Member, Round
+
+Entry = Tensor | list[Tensor] | None
+"""One tensor, or one for each member of the group."""
+Spec = tuple[torch.dtype, torch.Size, bool | None]
+"""A tensor's dtype, its shape, and whether it is contiguous (None if it is sparse)."""
+
+KINDS = {
+    "all_gather_into_tensor": "all_gather",
+    "reduce_scatter_tensor": "reduce_scatter",
+    "all_to_all_single": "all_to_all",
+    "gather_into_tensor": "gather",
+}
+"""Operations that are another's under a different layout, and so match it."""
+
+
+class Signature(NamedTuple):
+    """All that members must agree on. It holds no tensors.
+
+    `inputs` and `outputs` have an entry for each part of a coalesced call: a `Spec`, a list of them, or None.
+    """
+
+    kind: str
+    root: int | None
+    reduce_op: str | None
+    device: str
+    inputs: list[Any]
+    outputs: list[Any]
+
+
+def spec_of(entry: Entry) -> Any:
+    if entry is None:
+        return None
+    if type(entry) is list:
+        return [(tensor.dtype, tensor.shape, tensor.is_contiguous()) for tensor in entry]
+    return entry.dtype, entry.shape, entry.is_contiguous()  # type: ignore[union-attr]
+
+
+def _sparse_spec(tensor: Any) -> Spec:
+    return tensor.dtype, tensor.shape, None
+
+
+def each_tensor(entries: Sequence[Any]) -> Iterator[Any]:
+    """Works on specs too."""
+    for entry in entries:
+        if type(entry) is list:
+            yield from entry
+        elif entry is not None:
+            yield entry
+
+
+class Call:
+    """For an operation in place, `outputs` is `inputs`. `root` and `peer` are ranks within the group."""
+
+    peer: int | None = None
+    tag = 0
+    factor: Any = None
+    """Of `PREMUL_SUM`."""
+    members: tuple[int, ...] | None = None
+    """Of `new_group`."""
+    label: str | None = None
+    """Under `strict`: the FSDP module that the call is for."""
+    timeout: float | None = None
+
+    site: Site
+    strand: Strand
+    sequence_number = 0
+    round: "Round | None" = None
+    """The calls that this one belongs with, until it is settled."""
+    done = False
+    """The data has moved, or `error` says why it never will."""
+    error: BaseException | None = None
+    settled = False
+    """The rank knows that the call is done."""
+    waiters: tuple[Strand, ...] = ()
+
+    issued_at = 0.0
+    moved_at = 0.0
+    wait_began_at: float | None = None
+    resumed_at: float | None = None
+
+    def __init__(
+        self,
+        op: str,
+        member: "Member",
+        device: str,
+        inputs: list[Any],
+        outputs: list[Any],
+        root: int | None = None,
+        reduce_op: str | None = None,
+    ) -> None:
+        self.op, self.member, self.inputs, self.outputs = op, member, inputs, outputs
+        sent = list(map(_sparse_spec if device.startswith("sparse") else spec_of, inputs))
+        received = sent if outputs is inputs else list(map(spec_of, outputs))
+        self.signature = _new_tuple(Signature, (KINDS.get(op, op), root, reduce_op, device, sent, received))
+
+    @property
+    def rank(self) -> int:
+        return self.member.endpoint.rank
+
+    @property
+    def point_to_point(self) -> bool:
+        return self.op in ("send", "recv")
+
+    @property
+    def writes(self) -> bool:
+        """Whether the operation changes this rank's outputs."""
+        kind, root = self.signature[:2]
+        if kind == "broadcast":
+            return self.member.rank != root
+        return self.member.rank == root if kind in ("reduce", "gather") else kind != "send"
+
+    def tensors(self) -> Iterator[Tensor]:
+        return each_tensor(self.inputs if self.outputs is self.inputs else self.inputs + self.outputs)
+
+
+_new_tuple = tuple.__new__

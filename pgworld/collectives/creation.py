@@ -1,0 +1,231 @@
+"""Inside a rank, `init_process_group`, `new_group` and `split_group` make groups on the world's backend."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pgworld.collectives.call import Call
+from pgworld.collectives.groups import Endpoint, Group, Member, members
+from pgworld.collectives.store import Store
+from pgworld.errors import UsageError
+from pgworld.isolation import torch_world
+from pgworld.isolation.rank import current_state
+from pgworld.patching import Patches, find
+from pgworld.rank_sets import format_ranks
+from pgworld.scheduler import Wait, current
+from pgworld.source import find_site
+
+_C10D = "torch.distributed.distributed_c10d"
+_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
+_HASH_LENGTH = 40
+
+
+@functools.cache
+def _shell() -> Callable[[int, int], Any]:
+    """A `ProcessGroup` needs a backend object, though no call ever reaches it while its world is open."""
+    native = getattr(torch._C._distributed_c10d, "FakeProcessGroup", None)
+    fake = native or find("torch.distributed._backends.fake:FakeProcessGroup")
+    options = fake.Options()
+    options.error_on_collective = True
+    return lambda rank, size: fake._create_internal(rank, size, options)
+
+
+def _register(member: Member, name: str, backend: str, store: Any, description: str, tag: str | None = None) -> Any:
+    """Make the rank's `ProcessGroup` for a group, and enter it in the rank's `_World`."""
+    endpoint, size = member.endpoint, len(member.group.ranks)
+    store = dist.PrefixStore(f"{name}/", store)
+    group, shell = dist.ProcessGroup(store, member.rank, size), _shell()(member.rank, size)
+    group._set_default_backend(_CUSTOM)
+    for device in _devices(endpoint):
+        group._register_backend(torch.device(device), _CUSTOM, shell)
+    group._set_group_name(name)
+    group._set_group_desc(description)
+    members[group] = member
+    endpoint.process_groups.append((group, shell))
+    member.destroyed = False
+
+    world = endpoint.owner.torch_world
+    _label(endpoint, group, backend, store)
+    world.pg_names[group] = name
+    world.pg_group_ranks[group] = member.group.rank_of
+    world.pg_to_tag[group] = f"user:{tag}" if tag else f"ptd:{name}"
+    for key in [world.pg_to_tag[group]] if tag else ["", world.pg_to_tag[group]]:
+        world.tags_to_pg.setdefault(key, []).append(group)
+    endpoint.owner.on_each_thread(torch_world.fill_registry)
+    return group
+
+
+def _devices(endpoint: Endpoint) -> tuple[str, ...]:
+    return ("cpu", "cuda") if endpoint.exchange.options.device == "cuda" or torch.cuda.is_initialized() else ("cpu",)
+
+
+def _label(endpoint: Endpoint, group: Any, backend: str, store: Any) -> None:
+    world = endpoint.owner.torch_world
+    world.pg_map[group] = (backend, store)
+    world.pg_backend_config[group] = backend if ":" in backend else ",".join(f"{d}:{backend}" for d in _devices(endpoint))
+
+
+def provide_default_group(endpoint: Endpoint) -> None:
+    """At the start of a run: the default group is ready, even if the last run destroyed it."""
+    endpoint.initialised_itself = False
+    world, exchange = endpoint.owner.torch_world, endpoint.exchange
+    if world.default_pg is None:
+        _make_default_group(endpoint, exchange.options.backend_name)
+
+
+def _make_default_group(endpoint: Endpoint, backend: str) -> None:
+    world, exchange = endpoint.owner.torch_world, endpoint.exchange
+    exchange.store = exchange.store or Store()
+    member = exchange.default.member(endpoint.rank)
+    member.counted_from = member.collectives
+    # A later life of the default group must not find the keys of an earlier one.
+    life = endpoint.groups_made["default"] = endpoint.groups_made.get("default", 0) + 1
+    world.default_pg = _register(member, "0", backend, dist.PrefixStore(str(life), exchange.store), "default_pg")
+    world.group_count = 1
+
+
+def _meet(member: Member, ranks: Sequence[int]) -> None:
+    """Creating a group waits for its members, as connecting them does."""
+    call = Call("new_group", member, "", [], [])
+    call.members = tuple(ranks)
+    member.endpoint.exchange.perform(call)
+
+
+def _arguments(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return _signature(original).bind(*args, **kwargs).arguments
+
+
+_signature = functools.lru_cache(maxsize=8)(inspect.signature)
+
+
+def _init_process_group(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    state = current_state()
+    if state is None:
+        return original(*args, **kwargs)
+    endpoint, world, given = state.endpoint, state.torch_world, _arguments(original, args, kwargs)
+    options = endpoint.exchange.options
+    if given.get("world_size") not in (None, -1, options.world_size):
+        raise UsageError(
+            f"init_process_group was given world_size={given['world_size']!r}, but this world has "
+            f"{options.world_size} ranks. Leave it out, or start a world of that size."
+        )
+    if given.get("rank") not in (None, -1, state.rank):
+        raise UsageError(
+            f"init_process_group was given rank={given['rank']!r}, which is not the caller's rank. "
+            "Leave it out, or pass int(os.environ['RANK'])."
+        )
+    if world.default_pg is not None and endpoint.initialised_itself:
+        raise ValueError("trying to initialize the default process group twice!")
+    backend = dist.Backend(given.get("backend") or options.backend_name)
+    if world.default_pg is None:
+        _make_default_group(endpoint, backend)
+    else:
+        _label(endpoint, world.default_pg, backend, world.pg_map[world.default_pg][1])
+    endpoint.initialised_itself = True
+    # A real rendezvous waits for everyone. Here a rank is ready without calling, so wait only for those that can run.
+    strand = current()
+    assert strand is not None
+    strand.scheduler.wait_until(strand, bool, Wait.COURTESY, "is in init_process_group")
+    return None
+
+
+def _join(endpoint: Endpoint, series: Any, ranks: Sequence[int], description: str | None) -> Member | None:
+    """Find the group that this is the rank's next call for, among the calls of `series`."""
+    exchange, ranks = endpoint.exchange, tuple(map(int, ranks))
+    count = endpoint.groups_made[series] = endpoint.groups_made.get(series, 0) + 1
+    # Each rank making a group of only itself works on real backends, though torch's documentation forbids it.
+    alone = ranks == (endpoint.rank,) and not exchange.strict
+    key = (series, count, ranks if alone else None)
+    if key not in exchange.groups:
+        name = description if description and description != "undefined" else str(len(exchange.groups))
+        exchange.groups[key] = Group(name, f"group {name} ({format_ranks(ranks)})", ranks, exchange.endpoints)
+    group = exchange.groups[key]
+    claim = Call("new_group", exchange.default.member(endpoint.rank), "", [], [])
+    claim.members, claim.site = ranks, find_site(sys._getframe())
+    group.claims.append(claim)
+    if group.ranks != ranks:
+        exchange.disputes = group.claims
+        strand = current()
+        assert strand is not None
+        # The report comes when no rank can run, so that it shows what each of them asked for.
+        exchange.scheduler.wait_until(strand, bool, Wait.PEERS, claim)
+    if len(group.claims) == len(exchange.endpoints):
+        group.claims = []
+    if endpoint.rank not in group.rank_of:
+        return None
+    _meet(group.member(endpoint.rank), ranks)
+    return group.member(endpoint.rank)
+
+
+def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    state = current_state()
+    if state is None:
+        return original(*args, **kwargs)
+    given = _arguments(original, args, kwargs)
+    ranks, name, tag = given["global_ranks_in_group"], given["group_name"], given.get("pg_tag")
+    if tag and (existing := find(f"{_C10D}:_find_pg_by_ranks_and_tag")(tag, ranks)):
+        return existing, state.torch_world.pg_map[existing][1]
+    # With use_local_synchronization the name is a hash, and only members make the call.
+    member = _join(state.endpoint, tuple(ranks) if len(name) == _HASH_LENGTH else "all", ranks, given.get("group_desc"))
+    if member is None:
+        return dist.GroupMember.NON_GROUP_MEMBER, None
+    group = _register(member, name, given["backend"], given["store"], given.get("group_desc") or "undefined", tag)
+    return group, state.torch_world.pg_map[group][1]
+
+
+def _split_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    state = current_state()
+    if state is None:
+        return original(*args, **kwargs)
+    given, world = _arguments(original, args, kwargs), state.torch_world
+    parent, splits = given.get("parent_pg") or dist.group.WORLD, given.get("split_ranks")
+    if not splits or not all(splits):
+        raise ValueError("split_ranks cannot be None or empty, nor hold an empty group")
+    parents_member = members.get(parent)
+    if parents_member is None:
+        raise ValueError(f"rank {state.rank} is not in the parent group")
+    chosen, parents_ranks = [rank for split in splits for rank in split], parents_member.group.ranks
+    if len(set(chosen)) != len(chosen) or not set(chosen) <= set(range(len(parents_ranks))):
+        raise ValueError(f"split_ranks must be distinct ranks of the parent group, from 0 to {len(parents_ranks) - 1}")
+    mine = next((split for split in splits if parents_member.rank in split), None)
+    if mine is None:
+        return dist.GroupMember.NON_GROUP_MEMBER if torch.__version__ >= "2.16" else None
+    ranks = [parents_ranks[rank] for rank in (mine if torch.__version__ >= "2.16" else sorted(mine))]
+    member = _join(state.endpoint, tuple(ranks), ranks, given.get("group_desc"))
+    assert member is not None
+    name = f"{parent.group_name}:split:{state.endpoint.groups_made[tuple(ranks)]}:{'_'.join(map(str, ranks))}"
+    backend, store = world.pg_map[parent]
+    return _register(member, name, backend, store, given.get("group_desc") or "undefined")
+
+
+def _destroy(original: Callable[..., None], group: Any) -> None:
+    member = members.get(group)
+    if member is None:
+        return original(group)
+    members[group], member.destroyed = None, True
+    if all(other.destroyed for other in member.group.members) and member.group.name != "default":
+        member.endpoint.exchange.flush()
+        member.group.disconnect()
+    return None
+
+
+def _update_default_group(original: Callable[[Any], None], group: Any) -> None:
+    """torch's version also sets the rank that the whole process logs under."""
+    state = current_state()
+    if state is None:
+        return original(group)
+    state.torch_world.default_pg = group
+    return None
+
+
+def install(patches: Patches) -> None:
+    patches.wrap_decorated(f"{_C10D}:init_process_group", _init_process_group)
+    patches.wrap_decorated(f"{_C10D}:split_group", _split_group)
+    patches.wrap(f"{_C10D}:_new_process_group_helper", _new_group)
+    patches.wrap(f"{_C10D}:_update_default_pg", _update_default_group)
+    patches.wrap("torch.distributed:ProcessGroup.shutdown", _destroy)

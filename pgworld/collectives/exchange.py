@@ -1,0 +1,297 @@
+"""Where ranks' calls meet: matching, sequence numbers and waiting."""
+
+import collections
+import sys
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any, NoReturn
+
+from pgworld.collectives import checks, deadlocks, races, transfer
+from pgworld.collectives.backend import Backend
+from pgworld.collectives.call import Call
+from pgworld.collectives.faults import Faults
+from pgworld.collectives.groups import Endpoint, Group, Round
+from pgworld.collectives.strict import Strict
+from pgworld.errors import CollectiveError, Error, UsageError
+from pgworld.isolation import intra_op
+from pgworld.isolation.rank import RankState
+from pgworld.options import Options
+from pgworld.scheduler import Scheduler, Strand, Wait
+from pgworld.scheduler.strand import local
+from pgworld.source import find_site
+
+
+class Exchange:
+    """One for each world. Only the strand with the turn calls it, so it needs no lock."""
+
+    def __init__(self, options: Options, backend: Backend, scheduler: Scheduler, owners: Sequence[RankState]) -> None:
+        self.options, self.backend, self.scheduler = options, backend, scheduler
+        self.endpoints = {owner.rank: Endpoint(self, owner) for owner in owners}
+        self.default = Group("default", "the default group", range(options.world_size), self.endpoints)
+        self.groups: dict[Any, Group] = {"default": self.default}
+        self.calls: collections.deque[Call] = collections.deque(maxlen=options.trace_limit)
+        """The most recent calls, for the trace."""
+        self.call_count = 0
+        self.faults = Faults(self, options.faults)
+        self.strict = Strict(self) if options.strict else None
+        self.store: Any = None
+        self.disputes: list[Call] = []
+        """Calls of `new_group` that named other members than the first caller did."""
+        self._deferred: list[Round] = []
+
+    def perform(self, call: Call) -> None:
+        """Issue a call and wait for it."""
+        strand = self._admit(call)
+        call.waiters = (strand,)
+        call.wait_began_at = call.issued_at
+        waiters = self._post(call)
+        if len(waiters) > 1:
+            self.scheduler.take_turns(strand, waiters)
+        self._await(call, strand, call.timeout)
+
+    def start(self, call: Call, handle: Any) -> None:
+        """Issue a call and return at once."""
+        strand = self._admit(call)
+        races.watch(call, handle, self.strict is not None)
+        if waiters := self._post(call):
+            self.scheduler.wake(*waiters)
+            strand.woke_peers = True
+
+    def wait(self, call: Call, timeout: float | None = None) -> None:
+        if not call.settled:
+            strand = self._enter(call)
+            call.wait_began_at = perf_counter()
+            if call.done and strand.woke_peers:
+                self.scheduler.take_turns(strand)  # So that ranks go on in the order in which they came.
+            strand.woke_peers = False
+            call.waiters += (strand,)
+            self._await(call, strand, timeout)
+        elif call.error is not None:
+            raise call.error
+
+    def poll(self, call: Call) -> bool:
+        if not call.settled:
+            strand = self._enter(call)
+            if not call.done:
+                self.scheduler.poll(strand, call)
+                self.flush()
+            if call.done:
+                self._settle(call)
+        return call.settled
+
+    def let_peers_arrive(self, call: Call) -> bool:
+        """Wait for as long as any other rank can run. Returns whether the call is done."""
+        self.flush()
+        if not call.done:
+            strand = self._enter(call)
+            call.wait_began_at = perf_counter()
+            call.waiters += (strand,)
+            self.scheduler.wait_until(strand, lambda: call.done, Wait.COURTESY, call)
+        return call.done
+
+    def fail(self, error: CollectiveError) -> NoReturn:
+        """A fault in communication ends the run. A rank that could catch it would go on with wrong data."""
+        self.scheduler.fail(error)
+        assert local.strand is not None
+        local.strand.unwind()
+
+    def abandon(self, call: Call, error: BaseException) -> None:
+        if not call.done:
+            call.done, call.error = True, error
+            self.scheduler.wake(*call.waiters)
+
+    def pending(self) -> list[Call]:
+        calls = [call for round in self._deferred for call in round.calls]
+        for group in self.groups.values():
+            calls += [call for round in group.open_rounds() for call in round.arrived()]
+            calls += [call for member in group.members for call in (*member.sends, *member.receives)]
+        return calls
+
+    def recover(self) -> None:
+        """After a failed run: cancel what is pending, and make the ranks agree on every count again."""
+        cancelled = Error("this operation was cancelled, because the run that started it failed")
+        for call in self.pending():
+            self.abandon(call, cancelled)
+            _release(call)
+        self._deferred.clear()
+        self.disputes = []
+        self.faults.lost.clear()
+        if self.strict:
+            self.strict.reset()
+        for group in self.groups.values():
+            group.rounds.clear()
+            group.forming = None
+            issued = max(member.collectives for member in group.members) if group.members else 0
+            for member in group.members:
+                member.collectives, member.coalescing = issued, None
+                member.sends.clear()
+                member.receives.clear()
+        made: dict[Any, int] = {}
+        for endpoint in self.endpoints.values():
+            made |= {key: count for key, count in endpoint.groups_made.items() if count > made.get(key, 0)}
+        for endpoint in self.endpoints.values():
+            for call in endpoint.watches:
+                _release(call)
+            endpoint.watches.clear()
+            endpoint.groups_made = made.copy()
+
+    def _enter(self, call: Call) -> Strand:
+        strand = local.strand
+        if strand is None or strand.owner is not call.member.endpoint.owner:
+            user = "a thread that belongs to no rank" if strand is None else f"rank {strand.owner.rank}"
+            raise UsageError(f"this process group is rank {call.rank}'s, and cannot be used by {user}")
+        if self.scheduler.failure is not None and not call.done:
+            strand.unwind()
+        return strand
+
+    def _admit(self, call: Call) -> Strand:
+        call.strand = strand = self._enter(call)
+        site = find_site(sys._getframe(3))
+        call.site = site if site.code or not strand.started_at else strand.started_at._replace(through=site.through)
+        if self.scheduler.random is not None and self.scheduler.random.random() < 0.5:
+            self.scheduler.take_turns(strand)
+        if self.faults.planned:
+            self.faults.before(call)
+        self.scheduler.progress += 1
+        call.issued_at = perf_counter()
+        return strand
+
+    def _post(self, call: Call) -> Sequence[Strand]:
+        """Match the call. If that completes something, returns the strands that were waiting for it."""
+        member = call.member
+        group = member.group
+        if call.op == "new_group":
+            call.round = round = group.forming = group.forming or Round([None] * len(group.members), len(group.members))
+        else:
+            self.calls.append(call)
+            self.call_count += 1
+            if call.op in ("send", "recv"):
+                return self._post_message(call)
+            member.collectives = number = member.collectives + 1
+            call.sequence_number = number - member.counted_from
+            found = group.rounds.get(number)
+            if found is None:
+                found = group.rounds[number] = Round([None] * len(group.members), len(group.members))
+            call.round = round = found
+        round.calls[member.index] = call
+        round.missing -= 1
+        if self.faults.lost and self.faults.cut_off(call):
+            return ()
+        if self.strict:
+            self.strict.on_collective(call)
+        if round.missing:
+            return ()
+        if round is group.forming:
+            group.forming = None
+        else:
+            del group.rounds[member.collectives]
+        return self._complete(round)
+
+    def _post_message(self, call: Call) -> Sequence[Strand]:
+        member = call.member
+        member.messages = call.sequence_number = member.messages + 1
+        if self.faults.lost and self.faults.cut_off(call):
+            return ()
+        if self.strict:
+            self.strict.on_message(call)
+        other = member if call.peer is None else member.group.member_at.get(call.peer)
+        if other is None:  # The peer is one of the ranks that do not really run.
+            call.round = Round([call], 0)
+            return self._complete(call.round)
+        sending = call.op == "send"
+        own_queue, their_queue = (other.sends, other.receives) if sending else (member.receives, member.sends)
+        partner = self._partner(call, their_queue)
+        if partner is None:
+            own_queue.append(call)
+            return ()
+        their_queue.remove(partner)
+        send, receive = (call, partner) if sending else (partner, call)
+        receive.peer = send.member.rank
+        call.round = partner.round = Round([send, receive], 0)
+        return self._complete(call.round)
+
+    def _partner(self, call: Call, queue: list[Call]) -> Call | None:
+        def fits(other: Call) -> bool:
+            send, receive = (call, other) if call.op == "send" else (other, call)
+            # NCCL ignores tags, so `strict` pairs messages in order, and then compares their tags.
+            return receive.peer in (None, send.member.rank) and (send.tag == receive.tag or bool(self.strict))
+
+        candidates = (other for other in queue if not other.done and fits(other))
+        if call.peer is not None or self.scheduler.random is None:
+            return next(candidates, None)
+        oldest = list({other.member: other for other in reversed(list(candidates))}.values())
+        return self.scheduler.random.choice(oldest) if oldest else None
+
+    def _complete(self, round: Round) -> Sequence[Strand]:
+        if error := checks.inspect(round) or (self.strict and self.strict.on_match(round)):
+            self.fail(error)
+        random = self.scheduler.random
+        if random is not None:
+            if not any(call.waiters for call in round.calls) and random.random() < 0.5:
+                self._deferred.append(round)
+                return ()
+            self.flush()
+        return self._move(round)
+
+    def flush(self) -> None:
+        """Let the transfers that a schedule put off take place."""
+        while self._deferred:
+            self.scheduler.wake(*self._move(self._deferred.pop(0)))
+
+    def _move(self, round: Round) -> list[Strand]:
+        calls, strand = round.calls, local.strand
+        assert strand is not None
+        group = calls[0].member.group
+        watched = races.overlapping(calls)
+        if watched and (error := races.first_change(watched)):
+            self.fail(error)
+        if round.large:
+            for call in calls:
+                intra_op.widen(call.member.endpoint.owner)
+        strand.held += 1
+        try:
+            if calls[0].op != "new_group":
+                if group.communicator is None:
+                    group.communicator = self.backend.connect(group.ranks)
+                transfer.move(group.communicator, round)
+        except Exception as error:
+            for call in calls:
+                self.abandon(call, error)
+            raise
+        finally:
+            strand.held -= 1
+        for watch in watched:
+            watch.refresh()
+        now, waiters = perf_counter(), []
+        for call in calls:
+            call.done, call.moved_at = True, now
+            waiters += call.waiters
+        return waiters
+
+    def _await(self, call: Call, strand: Strand, timeout: float | None) -> None:
+        if self._deferred:
+            self.flush()
+        if not call.done and not self.scheduler.wait_until(strand, lambda: call.done, Wait.PEERS, call, timeout):
+            raise deadlocks.timed_out(call, timeout or 0.0)
+        self._settle(call)
+        if call.error is not None:
+            raise call.error
+
+    def _settle(self, call: Call) -> None:
+        call.resumed_at = perf_counter()
+        if call.member.endpoint.watches and not call.settled:
+            for watch in races.completed_by(call):
+                error = watch.call.error is None and watch.change()
+                _release(watch.call)
+                if error:
+                    self.fail(error)
+        _release(call)
+
+
+def _release(call: Call) -> None:
+    """The trace keeps the call, but not its tensors."""
+    call.settled, call.round, call.waiters = True, None, ()
+    call.inputs = call.outputs = _NOTHING
+
+
+_NOTHING: list[Any] = []

@@ -1,0 +1,67 @@
+"""The parts of `ProcessGroup` and c10d that reach for a backend without going through an operator."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from pgworld.collectives import work
+from pgworld.collectives.groups import members
+from pgworld.patching import Patches, find
+from pgworld.scheduler import current
+
+_C10D = "torch.distributed.distributed_c10d"
+
+
+def _sequence_number(original: Callable[[Any], int], group: Any) -> int:
+    member = members.get(group)
+    return member.collectives - member.counted_from if member else original(group)
+
+
+def _start_coalescing(original: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
+    if member := members.get(group):
+        member.coalescing = []
+    else:
+        original(group, *args, **kwargs)
+
+
+def _end_coalescing(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+    member = members.get(group)
+    if member is None:
+        return original(group, *args, **kwargs)
+    handles, member.coalescing = member.coalescing or [], None
+    return work.combine(handles)
+
+
+def _ignored(original: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
+    if group not in members:
+        original(group, *args, **kwargs)
+
+
+def _get_backend(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+    """Before torch 2.16, `monitored_barrier` refuses every backend that is not named gloo."""
+    name = original(*args, **kwargs)
+    return dist.Backend.GLOO if current() and sys._getframe(2).f_code.co_name == "monitored_barrier" else name
+
+
+def _default_timeout(original: Callable[[str], Any], backend: str) -> Any:
+    return original(dist.Backend.GLOO if current() else backend)
+
+
+def _describe_failure(original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """torch logs NCCL's version on any error if the backend is named nccl, which fails where NCCL is absent."""
+    return {} if current() else original(*args, **kwargs)
+
+
+def install(patches: Patches) -> None:
+    group = "torch.distributed:ProcessGroup"
+    patches.wrap(f"{group}._get_sequence_number_for_group", _sequence_number)
+    patches.wrap(f"{group}._start_coalescing", _start_coalescing)
+    patches.wrap(f"{group}._end_coalescing", _end_coalescing)
+    for name in ("set_timeout", "_set_sequence_number_for_group"):
+        if hasattr(find(group), name):
+            patches.wrap(f"{group}.{name}", _ignored)
+    patches.wrap(f"{_C10D}:get_backend", _get_backend)
+    patches.wrap(f"{_C10D}:_get_default_timeout", _default_timeout)
+    patches.wrap("torch.distributed.c10d_logger:_get_msg_dict", _describe_failure)

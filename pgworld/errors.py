@@ -1,0 +1,92 @@
+"""The errors that pgworld itself raises."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+class Error(RuntimeError):
+    """The base of pgworld's own errors."""
+
+
+class UsageError(Error, ValueError):
+    """pgworld was given input that it cannot act on."""
+
+
+class BackendUnavailableError(Error):
+    """The backend exists, but this machine lacks what it needs."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """The backend, the host or this torch release cannot do what was asked."""
+
+
+class RunTimeoutError(Error, TimeoutError):
+    """A run took longer than the world's `timeout`. `stacks` maps each unfinished rank to its stack."""
+
+    def __init__(self, message: str, stacks: dict[int, str] | None = None) -> None:
+        super().__init__(message)
+        self.stacks = stacks or {}
+
+
+class InjectedFault(Error):
+    """Raised on the rank that a `pgworld.Fail` chose."""
+
+
+@dataclass(frozen=True)
+class CallReport:
+    """What some ranks were doing when a fault was found: one row of the report."""
+
+    ranks: tuple[int, ...]
+    description: str
+    op: str | None = None
+    group: str | None = None
+    sequence_number: int | None = None
+    file: str | None = None
+    line: int | None = None
+    source: str = ""
+    waits_for: tuple[int, ...] = ()
+
+
+class CollectiveError(Error):
+    """A fault in the program's communication.
+
+    `calls` holds the rows of the report. `ranks`, `op`, `group` and `sequence_number` summarise them.
+    """
+
+    def __init__(self, message: str, calls: Sequence[CallReport] = (), **facts: Any) -> None:
+        super().__init__(message)
+        self.calls = tuple(calls)
+        self.ranks = tuple(sorted({rank for call in calls for rank in call.ranks}))
+        first = next((call for call in calls if call.op), CallReport((), ""))
+        self.op, self.group, self.sequence_number = first.op, first.group, first.sequence_number
+        vars(self).update(facts)
+
+
+class MismatchError(CollectiveError):
+    """Members of a group disagree about a call. `field` names what differs."""
+
+    field: str
+
+
+class DeadlockError(CollectiveError):
+    """No rank can run. `waiting` maps each blocked rank to those it waits for; `finished` lists the rest."""
+
+    waiting: dict[int, tuple[int, ...]]
+    finished: tuple[int, ...]
+    cycle: tuple[int, ...]
+
+
+class RaceError(CollectiveError):
+    """A buffer changed while its operation was in flight, or nothing ever completed the operation."""
+
+
+class DivergenceError(CollectiveError):
+    """Data that should be the same on every rank is not. `name` says which, `max_difference` by how much."""
+
+    name: str
+    max_difference: float | None
+
+
+class PortabilityError(CollectiveError):
+    """Under `strict=True`: the program works here, but would not on NCCL."""

@@ -1,0 +1,57 @@
+"""What a `World` needs from a host."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from pgworld.errors import UnsupportedError
+from pgworld.faults import Fault
+
+
+@dataclass(frozen=True)
+class Job:
+    """What each of `ranks` does in one run: evaluate `code` in its namespace, or else call `function`."""
+
+    ranks: Sequence[int]
+    function: Callable[..., Any] | None = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    code: Sequence[CodeType] = ()
+    """Run in order. The value of the last is the result."""
+
+
+@dataclass
+class Outcome:
+    results: dict[int, Any] = field(default_factory=dict)
+    failures: dict[int, BaseException] = field(default_factory=dict)
+    """What ranks raised themselves, in the order that they did."""
+    error: BaseException | None = None
+    """What ended the run: the first of `failures`, or a fault, timeout or interrupt."""
+
+
+class Host(abc.ABC):
+    @abc.abstractmethod
+    def run(self, job: Job) -> Outcome: ...
+
+    @abc.abstractmethod
+    def get(self, name: str) -> dict[int, Any]:
+        """The variable's value on each rank that has it."""
+
+    @abc.abstractmethod
+    def assign(self, name: str, values: dict[int, Any]) -> None:
+        """Give each of these ranks its own copy of its value."""
+
+    @abc.abstractmethod
+    def delete(self, name: str) -> None: ...
+
+    @abc.abstractmethod
+    def names(self) -> set[str]:
+        """The variables that any rank has set."""
+
+    def inject(self, faults: Sequence[Fault]) -> None:
+        raise UnsupportedError("faults can be injected only with host='threads'")
+
+    @abc.abstractmethod
+    def close(self) -> None: ...

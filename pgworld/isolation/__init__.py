@@ -1,0 +1,1 @@
+"""What a rank owns, one file for each kind of state."""

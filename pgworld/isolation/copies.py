@@ -1,0 +1,149 @@
+"""Finds out what a value holds, and copies it for a rank."""
+
+import argparse
+import collections
+import copy
+import dataclasses
+import enum
+import functools
+import gc
+import operator
+import random
+import sys
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from pgworld.source import Origin, origin_of
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_OWNED = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, np.ndarray, *_GENERATORS)
+_CONTAINERS = (
+    *(dict, list, tuple, set, frozenset, bytearray, collections.deque, collections.UserDict),
+    *(types.SimpleNamespace, argparse.Namespace, functools.partial, types.MethodType),
+    *(torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.utils.data.Sampler, torch.amp.GradScaler),
+)
+_SHARED = (type, types.ModuleType, types.FunctionType, enum.Enum, threading.Thread, np.memmap, random.SystemRandom)
+CACHED_FUNCTION = type(functools.cache(abs))
+
+
+def is_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    file = vars(module).get("__file__") if module else None
+    if file is None:  # Defined in a notebook or by `exec`, unless it is built in.
+        return kind.__module__ == "__main__" or (module is None and "." not in kind.__module__)
+    return origin_of(file) == Origin.USER
+
+
+def _parts(value: Any) -> list[Any] | None:
+    """What a copy of `value` would copy in turn, or None if ranks share `value`."""
+    kind = type(value)
+    if issubclass(kind, _SHARED):
+        return None
+    if issubclass(kind, torch.Tensor):
+        return [value.grad if value.is_leaf else None, *vars(value).values()]
+    if issubclass(kind, (np.ndarray, *_GENERATORS)) or kind is ThreadPoolExecutor:
+        return []
+    if kind is CACHED_FUNCTION:
+        code = getattr(value.__wrapped__, "__code__", None)
+        return [value.__wrapped__] if code and origin_of(code.co_filename) == Origin.USER else None
+    attributes = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+    if (
+        issubclass(kind, _OWNED + _CONTAINERS)
+        or is_users_class(kind)
+        or dataclasses.is_dataclass(kind)
+        or any(issubclass(type(attribute), _OWNED[:3]) for attribute in attributes.values())
+    ):
+        return [*value, *gc.get_referents(value)] if kind is dict else gc.get_referents(value)
+    return None
+
+
+class Survey:
+    """Everything that can be reached from one value without passing through something shared."""
+
+    def __init__(self, root: Any) -> None:
+        self.root = root
+        self.copied: dict[int, Any] = {}
+        self.shared: dict[int, Any] = {}
+        self.owned: dict[int, Any] = {}
+        """The tensors, modules, optimizers, arrays and generators among `copied`."""
+        self._flat: list[Any] = []
+        self._outline: list[Any] = []
+        self._insides: list[Any] = []
+        self._versions: list[int] = []
+        stack = [(root, False)]
+        while stack:
+            value, inside = stack.pop()
+            if type(value) in _ATOMS or id(value) in self.copied or id(value) in self.shared:
+                continue
+            parts = _parts(value)
+            if parts is None:
+                self.shared[id(value)] = value
+                continue
+            self.copied[id(value)] = value
+            if issubclass(type(value), _OWNED):
+                self.owned[id(value)], inside = value, True
+                if isinstance(value, torch.Tensor) and not value.is_inference():
+                    self._versions.append(value._version)
+            (self._insides if inside else self._outline).extend(parts)
+            if not _ATOMS.issuperset(map(type, parts)):
+                stack += [(part, inside) for part in parts]
+            elif type(value) in (list, dict, set):
+                self._flat.append(value)
+
+    @property
+    def is_mutable(self) -> bool:
+        frozen = (tuple, frozenset, types.MethodType, functools.partial)
+        return any(not isinstance(value, frozen) for value in self.copied.values())
+
+    @property
+    def largest_bytes(self) -> int:
+        dense = (t for t in self.owned.values() if isinstance(t, torch.Tensor) and t.layout is torch.strided)
+        return max((tensor.nbytes for tensor in dense), default=0)
+
+    def matches(self, earlier: "Survey", inside_too: bool) -> bool:
+        """Whether nothing has changed. Changes inside tensors and modules count only with `inside_too`."""
+        if self.root is not earlier.root or not _identical(self._outline, earlier._outline):
+            return False
+        return not inside_too or (self._versions == earlier._versions and _identical(self._insides, earlier._insides))
+
+    def copy(self, copies: dict[int, Any]) -> Any:
+        """A copy of the root. `copies` maps ids to the copies that exist, and gains the new ones."""
+        if id(self.root) in copies or not self.copied:
+            return copies.get(id(self.root), self.root)
+        known = {key: copies[key] for key in self.copied.keys() & copies.keys()}
+        memo: dict[Any, Any] = {id(value): value.copy() for value in self._flat} | self.shared | known
+        memo["torch"] = copies.setdefault(0, {})  # Keeps views of one storage together.
+        fresh = [value for key, value in self.copied.items() if key not in memo]
+        for value in fresh:
+            if (special := _special_copy(value, memo)) is not None:
+                memo[id(value)] = special
+        result = copy.deepcopy(self.root, memo)
+        for value in fresh:
+            if isinstance(value, torch.nn.Parameter) and id(value) in memo:
+                memo[id(value)].grad = copy.deepcopy(value.grad, memo)
+                vars(memo[id(value)]).update(copy.deepcopy(dict(vars(value)), memo))
+        copies.update((key, memo[key]) for key in self.copied.keys() & memo.keys())
+        return result
+
+
+def _identical(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _special_copy(value: Any, memo: dict[Any, Any]) -> Any:
+    """For what `copy.deepcopy` refuses or would share."""
+    if isinstance(value, torch.Tensor) and not value.is_leaf:
+        return copy.deepcopy(value.detach(), memo).requires_grad_()
+    if type(value) is CACHED_FUNCTION:
+        return functools.lru_cache(**value.cache_parameters())(value.__wrapped__)
+    if type(value) is ThreadPoolExecutor:
+        pool: Any = value
+        initializer = (getattr(pool, "_initializer", None), getattr(pool, "_initargs", ()))
+        return ThreadPoolExecutor(pool._max_workers, pool._thread_name_prefix, *initializer)
+    return None

@@ -1,0 +1,63 @@
+"""The global random generators of torch, Python and NumPy."""
+
+import ctypes
+import hashlib
+import random
+import struct
+from functools import partial
+
+import numpy as np
+import torch
+
+from pgworld.errors import UnsupportedError
+from pgworld.isolation.slots import Slot, Spread, attribute_slot, fixed, same
+from pgworld.patching import find
+
+_TWISTER_BYTES = 624 * 4 + 4
+_RANKS_TWISTER = np.random.MT19937(0)
+"""Stands behind `numpy.random` in every rank. Its state is swapped; making one for each rank is slow."""
+
+
+def seed_rank(seed: int, rank: int) -> None:
+    """Give this rank its own streams, the same ones on every host."""
+    digest = hashlib.blake2b(f"{seed} {rank}".encode(), digest_size=12).digest()
+    for_torch, for_python, for_numpy = struct.unpack("3I", digest)
+    torch.default_generator.manual_seed(for_torch)
+    random.seed(for_python)
+    np.random.set_bit_generator(_RANKS_TWISTER)
+    np.random.seed(for_numpy)
+
+
+def _memory_slot(address: int, size: int) -> Slot:
+    # Copying the bytes takes 0.1 us, where getstate and setstate take 10 us (Python) and 60 us (NumPy).
+    view = memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
+    return Slot(view.tobytes, partial(view.__setitem__, slice(None)), same, Spread.UNDONE)
+
+
+def _python_twister() -> Slot:
+    header = object.__basicsize__
+    if find("_random:Random").__basicsize__ - header not in range(_TWISTER_BYTES, _TWISTER_BYTES + 8):
+        raise UnsupportedError("pgworld does not know the layout of this Python's random.Random")
+    return _memory_slot(id(find("random:_inst")) + header, _TWISTER_BYTES)
+
+
+def _numpy_spare_normal() -> Slot:
+    """NumPy draws normals in pairs and keeps the second, outside the bit generator."""
+    probe, marker = np.random.RandomState(_RANKS_TWISTER), 0.123456789
+    state = probe.get_state(legacy=False)
+    probe.set_state({**state, "has_gauss": 1, "gauss": marker})
+    # The struct holds an int flag, then the double.
+    offset = ctypes.string_at(id(probe), type(probe).__basicsize__).index(struct.pack("d", marker)) - 8
+    return _memory_slot(id(find("numpy.random.mtrand:_rand")) + offset, 16)
+
+
+_TORCH = Slot(torch.default_generator.get_state, torch.default_generator.set_state, same, Spread.UNDONE)
+_SLOTS = [
+    _TORCH,
+    _python_twister(),
+    attribute_slot(find("random:_inst"), "gauss_next", spread=Spread.NOBODY),
+    Slot(np.random.get_bit_generator, np.random.set_bit_generator, spread=Spread.NOBODY),
+    _memory_slot(_RANKS_TWISTER.ctypes.state_address, _TWISTER_BYTES),
+    _numpy_spare_normal(),
+]
+DECLARATIONS = [fixed(slot) for slot in _SLOTS]

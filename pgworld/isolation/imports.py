@@ -1,0 +1,123 @@
+"""The user's own modules are imported once for each rank. Installed ones are imported once for all."""
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from pgworld.isolation.rank import current_state
+from pgworld.isolation.slots import ABSENT, Spread, attribute_slot, item_slot, same
+from pgworld.patching import Patches
+from pgworld.source import Origin, origin_of
+
+if TYPE_CHECKING:
+    from pgworld.isolation.world_state import Isolation
+
+
+class _Depth(threading.local):
+    shared = 0
+
+
+class Imports:
+    def __init__(self, isolation: "Isolation", private_packages: Sequence[str]) -> None:
+        self._isolation = isolation
+        self._private_packages = tuple(f"{name}." for name in private_packages)
+        self._installed_packages = set(sys.stdlib_module_names)
+        self._depth = _Depth()
+        self.private: set[str] = set()
+        for name in list(sys.modules) if private_packages else ():
+            if f"{name}.".startswith(self._private_packages) and not _is_native(sys.modules[name]):
+                self._make_private(name)
+
+    @property
+    def importing_for_all(self) -> bool:
+        return self._depth.shared > 0
+
+    def load(self, name: str, load: Callable[[], ModuleType]) -> ModuleType:
+        if name in sys.modules:
+            return load()
+        spec = self._private_spec(name)
+        if spec is None:
+            with self._for_all():
+                return load()
+        if name not in self.private:
+            self._make_private(name)
+            with contextlib.suppress(AttributeError, ImportError, SyntaxError):
+                self._isolation.bindings.extend(spec.loader.get_code(name), spec.parent)
+        return load()
+
+    def set_main(self, module: ModuleType) -> None:
+        """Give the calling rank a `__main__` of its own."""
+        self._isolation.claim("__main__", lambda: [item_slot(sys.modules, "__main__")])
+        sys.modules["__main__"] = module
+
+    def _private_spec(self, name: str) -> Any:
+        top, parent = name.partition(".")[0], name.rpartition(".")[0]
+        chosen = f"{name}.".startswith(self._private_packages)
+        if not chosen and top in self._installed_packages and not _is_users(sys.modules.get(top)):
+            return None
+        if parent:
+            importlib.import_module(parent)
+        try:
+            spec = importlib.util.find_spec(name)
+        except (ImportError, ValueError):
+            return None
+        if spec is None or isinstance(spec.loader, importlib.machinery.ExtensionFileLoader):
+            return None
+        path = spec.origin if spec.has_location else next(iter(spec.submodule_search_locations or ()), None)
+        if chosen or (path and origin_of(path) == Origin.USER):
+            return spec
+        if path and not parent:
+            self._installed_packages.add(top)
+        return None
+
+    def _make_private(self, name: str) -> None:
+        self.private.add(name)
+        slots = [item_slot(sys.modules, name, lambda _: ABSENT)]
+        parent, _, child = name.rpartition(".")
+        if parent in sys.modules and parent not in self.private:
+            slots.append(attribute_slot(sys.modules[parent], child, same, spread=Spread.NOBODY))
+        self._isolation.swapper.add(*slots)
+
+    @contextlib.contextmanager
+    def _for_all(self) -> Iterator[None]:
+        outermost = not self.importing_for_all
+        self._depth.shared += 1
+        try:
+            with self._isolation.swapper.on_behalf_of_all() if outermost else contextlib.nullcontext():
+                yield
+        finally:
+            self._depth.shared -= 1
+            if outermost:
+                self._isolation.catch_up()
+
+
+def _is_native(module: ModuleType | None) -> bool:
+    return isinstance(getattr(module, "__loader__", None), importlib.machinery.ExtensionFileLoader)
+
+
+def _is_users(module: ModuleType | None) -> bool:
+    file = vars(module).get("__file__") if module else None
+    return bool(file) and origin_of(file) == Origin.USER
+
+
+def _find_and_load(original: Callable[..., ModuleType], name: str, *args: Any) -> ModuleType:
+    state = current_state()
+    if state is None:
+        return original(name, *args)
+    return state.isolation.imports.load(name, lambda: original(name, *args))
+
+
+def _get_module_lock(original: Callable[[str], Any], name: str) -> Any:
+    # With one lock for all ranks, a collective at import time would keep the others from reaching it.
+    state = current_state()
+    return original(f"{name} on rank {state.token}" if state and name in state.isolation.imports.private else name)
+
+
+def install(patches: Patches) -> None:
+    patches.wrap("importlib._bootstrap:_find_and_load", _find_and_load)
+    patches.wrap("importlib._bootstrap:_get_module_lock", _get_module_lock)

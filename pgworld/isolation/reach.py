@@ -1,0 +1,166 @@
+"""Finds the variables outside a rank that its code can get at: globals, closures, defaults, class attributes."""
+
+import contextlib
+import enum
+import functools
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pgworld.isolation.bytecode import usage_of
+from pgworld.isolation.copies import Survey, is_users_class
+from pgworld.isolation.slots import ABSENT, Slot, Spread, attribute_slot, item_slot, same
+from pgworld.source import Origin, origin_of
+
+_LOOKS_UP_ANY_NAME = {"eval", "exec", "globals"}
+_DESCRIPTOR_PARTS = ("__func__", "fget", "fset", "func", "__wrapped__")
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """A variable. `holder` is a dict of globals, or an object of which `name` is an attribute."""
+
+    holder: Any
+    name: str
+    label: str
+    local: bool = False
+    """A closure or a default. Like an argument, it is copied only if it holds tensors or the like."""
+
+    @property
+    def key(self) -> tuple[int, str]:
+        return id(self.holder), self.name
+
+    def read(self) -> Any:
+        if self.local:
+            with contextlib.suppress(ValueError):  # A closure's variable that is not bound yet.
+                return getattr(self.holder, self.name)
+            return ABSENT
+        return (self.holder if isinstance(self.holder, dict) else vars(self.holder)).get(self.name, ABSENT)
+
+    def slot(self) -> Slot:
+        if isinstance(self.holder, dict):
+            return item_slot(self.holder, self.name)
+        if self.local:
+            return Slot(self.read, self._write_local, same, Spread.NOBODY)
+        return attribute_slot(self.holder, self.name, same, spread=Spread.NOBODY)
+
+    def _write_local(self, value: Any) -> None:
+        delattr(self.holder, self.name) if value is ABSENT else setattr(self.holder, self.name, value)
+
+
+class Reach:
+    """Follows names from some starting points. `skip` tells it which places to leave alone."""
+
+    def __init__(self, home: str | None = None, skip: Callable[[Place], bool] = lambda place: False) -> None:
+        self.places: dict[tuple[int, str], tuple[Place, Survey]] = {}
+        self.assigned: set[tuple[int, str]] = set()
+        self._home, self._skip = home, skip
+        self._names: set[str] = set()
+        self._attribute_stores: set[str] = set()
+        self._scopes: dict[int, Any] = {}
+        self._seen: set[int] = set()
+        self._pending: list[Any] = []
+
+    def value(self, value: Any) -> Survey:
+        survey = Survey(value)
+        self._pending += [*survey.shared.values(), *{type(part) for part in survey.copied.values()}]
+        return survey
+
+    def place(self, place: Place, assigned: bool = False) -> None:
+        if self._skip(place):
+            return
+        if place.key not in self.places:
+            self.places[place.key] = place, self.value(place.read())
+        if assigned:
+            self.assigned.add(place.key)
+
+    def code(self, code: types.CodeType, scope: dict[str, Any] | None, package: str = "", cls: Any = None) -> None:
+        """`scope` is the code's globals, or None if every rank has its own already."""
+        usage = usage_of(code)
+        self._names |= usage.names
+        self._attribute_stores |= usage.attribute_stores
+        for name in usage.imports:
+            candidates = (name, name.partition(".")[0], f"{package}.{name}".rstrip("."))
+            self._pending += [sys.modules[found] for found in candidates if found in sys.modules]
+        if scope is not None:
+            names = scope.keys() if usage.names & _LOOKS_UP_ANY_NAME else usage.names & scope.keys()
+            for name in [name for name in names if name.isidentifier() and not name.startswith("__")]:
+                self.place(Place(scope, name, name))
+            for name in usage.global_stores:
+                self.place(Place(scope, name, name), assigned=True)
+        for first, *middle, name in usage.dotted_stores:
+            holder = cls if first == "cls" else (scope or {}).get(first, sys.modules.get(first))
+            for step in middle:
+                holder = vars(holder).get(step) if isinstance(holder, types.ModuleType | type) else None
+            if isinstance(holder, types.ModuleType | type | types.FunctionType) and not name.startswith("__"):
+                self.place(_attribute(holder, name), assigned=True)
+
+    def finish(self) -> None:
+        """Follow everything found so far, until nothing new turns up."""
+        count = -1
+        while self._pending or count != len(self.places):
+            while self._pending:
+                self._follow(self._pending.pop())
+            count = len(self.places)
+            for scope in list(self._scopes.values()):
+                for name in self._names & vars(scope).keys():
+                    if not name.startswith("__"):
+                        stored = name in self._attribute_stores and not hasattr(vars(scope)[name], "__get__")
+                        self.place(_attribute(scope, name), assigned=stored)
+
+    def _follow(self, thing: Any, cls: type | None = None) -> None:
+        if id(thing) in self._seen:
+            return
+        self._seen.add(id(thing))
+        kind = type(thing)
+        if kind is types.FunctionType:
+            self._function(thing, cls)
+        elif kind is types.ModuleType:
+            file = vars(thing).get("__file__") or next(iter(vars(thing).get("__path__", ())), None)
+            if self._is_home(thing.__name__) or (file and origin_of(file) == Origin.USER):
+                self._scopes[id(thing)] = thing
+        elif issubclass(kind, type) and (is_users_class(thing) or self._is_home(thing.__module__)):
+            self._pending += thing.__mro__[1:]
+            if not issubclass(thing, enum.Enum):
+                self._scopes[id(thing)] = thing
+            for member in list(vars(thing).values()):
+                self._follow(member, thing)
+        elif kind in (staticmethod, classmethod, property, functools.cached_property):
+            for part in _DESCRIPTOR_PARTS:
+                self._follow(getattr(thing, part, None), cls)
+
+    def _function(self, function: types.FunctionType, cls: type | None) -> None:
+        code, title = function.__code__, function.__qualname__
+        cells = [
+            Place(cell, "cell_contents", f"{name} (used by {title})", local=True)
+            for name, cell in zip(code.co_freevars, function.__closure__ or ())
+        ]
+        if origin_of(code.co_filename) != Origin.USER and not self._is_home(function.__globals__.get("__name__")):
+            # A library's wrapper, such as a decorator's, may lead to the user's function.
+            self._pending += [inner for cell in cells if type(inner := cell.read()) is types.FunctionType]
+            return
+        for place in cells:
+            self.place(place)
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                self.place(Place(function, name, f"the defaults of {title}", local=True))
+        self.code(code, function.__globals__, function.__globals__.get("__package__") or "", cls)
+
+    def _is_home(self, module: str | None) -> bool:
+        return self._home is not None and (module or "").partition(".")[0] == self._home
+
+
+def _attribute(holder: Any, name: str) -> Place:
+    label = f"{holder.__name__}.{name}"
+    return Place(vars(holder) if isinstance(holder, types.ModuleType) else holder, name, label)
+
+
+def home_of(function: Any) -> str | None:
+    """If the function that ranks are given is installed, its package counts as the user's."""
+    code = getattr(function, "__code__", None)
+    if code is None or origin_of(code.co_filename) != Origin.INSTALLED:
+        return None
+    package = function.__globals__.get("__name__", "").partition(".")[0]
+    return None if package == "pgworld" else package

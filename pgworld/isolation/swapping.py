@@ -1,0 +1,149 @@
+"""Keeps each rank's values of the slots, and swaps them in at a hand-over."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from operator import call
+from typing import Any
+
+from pgworld.isolation.slots import Slot, Spread, copy_container
+
+_COMPARED, _CONTENTS, _PRIVATE = range(3)
+Snapshot = dict[Slot, Any]
+
+
+class Values:
+    """One rank's, or the process's, value of every slot. Stale while that party is installed."""
+
+    def __init__(self) -> None:
+        self.banks: list[list[Any]] = [[], [], []]
+
+
+def _bank_of(slot: Slot) -> int:
+    return _PRIVATE if slot.start else _COMPARED if slot.container is None else _CONTENTS
+
+
+class Swapper:
+    def __init__(self, ranks: list[Values]) -> None:
+        self.process = self.installed = Values()
+        self.ranks = ranks
+        self._slots: list[list[Slot]] = [[], [], []]
+        # Flat lists, so that a hand-over is a few loops in C.
+        self._compared_readers: list[Callable[[], Any]] = []
+        self._containers: list[Any] = []
+        self._private_readers: list[Callable[[], Any]] = []
+        self._private_writers: list[Callable[[Any], object]] = []
+
+    def install(self, values: Values) -> None:
+        leaving, arriving = self.installed.banks, values.banks
+        self.installed = values
+        leaving[_COMPARED] = compared = list(map(call, self._compared_readers))
+        leaving[_PRIVATE] = list(map(call, self._private_readers))
+        if self._containers != leaving[_CONTENTS]:
+            leaving[_CONTENTS] = [container.copy() for container in self._containers]
+        if compared != arriving[_COMPARED]:
+            self._write_differences(_COMPARED, compared, arriving[_COMPARED])
+        if leaving[_CONTENTS] != arriving[_CONTENTS]:
+            self._write_differences(_CONTENTS, leaving[_CONTENTS], arriving[_CONTENTS])
+        list(map(call, self._private_writers, arriving[_PRIVATE]))
+
+    def _write_differences(self, bank: int, present: list[Any], wanted: list[Any]) -> None:
+        for slot, before, after in zip(self._slots[bank], present, wanted):
+            if before is not after and before != after:
+                slot.write(after)
+
+    def add(self, *slots: Slot) -> None:
+        """Start swapping slots. Their present values count as the process's."""
+        for slot in slots:
+            bank, value = _bank_of(slot), slot.read()
+            self._slots[bank].append(slot)
+            self.process.banks[bank].append(value)
+            for rank in self.ranks:
+                rank.banks[bank].append(slot.start(value) if slot.start else value)
+            if slot.start and self.installed is not self.process:
+                slot.write(self.installed.banks[bank][-1])
+        self._flatten()
+
+    def remove(self, slot: Slot) -> None:
+        """The process must be installed."""
+        bank, index = self._locate(slot)
+        for values in (self._slots, self.process.banks, *(rank.banks for rank in self.ranks)):
+            del values[bank][index]
+        self._flatten()
+
+    def get(self, slot: Slot, values: Values) -> Any:
+        bank, index = self._locate(slot)
+        return slot.read() if values is self.installed else values.banks[bank][index]
+
+    def put(self, slot: Slot, values: Values, value: Any) -> None:
+        bank, index = self._locate(slot)
+        values.banks[bank][index] = value
+        if values is self.installed:
+            slot.write(value)
+
+    def _locate(self, slot: Slot) -> tuple[int, int]:
+        bank = _bank_of(slot)
+        return bank, self._slots[bank].index(slot)
+
+    def _flatten(self) -> None:
+        compared, contents, private = self._slots
+        self._compared_readers = [slot.read for slot in compared]
+        self._containers = [slot.container for slot in contents]
+        self._private_readers = [slot.read for slot in private]
+        self._private_writers = [slot.write for slot in private]
+
+    def snapshot(self) -> Snapshot:
+        slots = (slot for bank in self._slots for slot in bank if slot.spread is not Spread.NOBODY)
+        return {slot: copy_container(slot.read()) for slot in slots}
+
+    def spread(self, snapshot: Snapshot) -> None:
+        """Pass on to everyone else what the installed party has changed since `snapshot`."""
+        for slot, before in snapshot.items():
+            if slot.spread is Spread.UNDONE:
+                continue
+            after = slot.read()
+            if after is before or (_comparable(slot, before) and after == before):
+                continue
+            for values in [*self.ranks, self.process] if slot.spread is Spread.EVERYONE else self.ranks:
+                if values is not self.installed:
+                    theirs = self.get(slot, values)
+                    self.put(slot, values, _merge(slot, before, after, theirs))
+
+    @contextlib.contextmanager
+    def on_behalf_of_all(self) -> Iterator[None]:
+        """For work that one rank does once for the whole process, such as importing a shared module."""
+        snapshot = self.snapshot()
+        try:
+            yield
+        finally:
+            self.spread(snapshot)
+            for slot, before in snapshot.items():
+                if slot.spread is Spread.UNDONE:
+                    slot.write(before)
+
+
+def _comparable(slot: Slot, value: Any) -> bool:
+    return slot.start is None or isinstance(value, dict | list | set)
+
+
+def _merge(slot: Slot, before: Any, after: Any, theirs: Any) -> Any:
+    """Apply the change from `before` to `after` to a third value. Its owner's own changes stay."""
+    shapes = {kind for kind in (dict, list, set) if all(isinstance(v, kind) for v in (before, after, theirs))}
+    if not shapes or (slot.start is None and slot.container is None):
+        unchanged = theirs is before or (_comparable(slot, before) and theirs == before)
+        return (slot.start(after) if slot.start else after) if unchanged else theirs
+    merged = theirs if slot.start else theirs.copy()
+    if dict in shapes:
+        for key in before.keys() - after.keys():
+            merged.pop(key, None)
+        for key, value in after.items():
+            if key not in before or before[key] != value:
+                merged[key] = value
+    elif set in shapes:
+        merged.difference_update(before - after)
+        merged.update(after - before)
+    else:
+        merged[:] = [item for item in merged if item in after or item not in before]
+        for position, item in enumerate(after):
+            if item not in before and item not in merged:
+                merged.insert(position, item)
+    return merged

@@ -1,0 +1,173 @@
+"""Every piece of process-wide state that a rank owns. `docs/isolation.md` explains the kinds."""
+
+import contextlib
+import gc
+import logging
+import os
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+
+from pgworld.isolation import environment, generators, switches
+from pgworld.isolation.slots import (
+    Declaration,
+    Slot,
+    Spread,
+    contents,
+    fixed,
+    private,
+    setting,
+)
+from pgworld.patching import find
+
+_DTENSOR = "torch.distributed.tensor"
+_CONTEXT_PARALLEL = f"{_DTENSOR}.experimental._context_parallel"
+_MODULE_HOOKS = (
+    "backward_pre_hooks",
+    "backward_hooks",
+    "forward_pre_hooks",
+    "forward_hooks",
+    "forward_hooks_always_called",
+    "forward_hooks_with_kwargs",
+    "buffer_registration_hooks",
+    "module_registration_hooks",
+    "parameter_registration_hooks",
+)
+_DEBUG_HOOKS = ("_DISPATCH_RECORD_HOOKS", "_DISPATCH_LOG_HOOKS", "_DISPATCH_PRE_LOG_HOOKS")
+
+
+def _working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def _change_directory(path: str | None) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.chdir(path or "")
+
+
+def _set_warning_filters(filters: list[Any]) -> None:
+    # Forgetting which warnings were shown at every hand-over would repeat them at every step.
+    if filters != warnings.filters:
+        find("warnings:_filters_mutated")()
+    vars(warnings)["filters"] = filters
+
+
+def _set_warning_recorder(recorder: Any) -> None:
+    find("warnings:_filters_mutated")()
+    vars(warnings)["_showwarnmsg_impl"] = recorder
+
+
+def _context_parallel_rules() -> Slot:
+    propagator = find(f"{_DTENSOR}:DTensor._op_dispatcher.sharding_propagator")
+    tables = (propagator.op_strategy_funcs, propagator.op_to_schema_info)
+    kinds = ("flash", "efficient", "cudnn")
+    names = [f"_scaled_dot_product_{kind}_attention{step}" for kind in kinds for step in ("", "_backward")]
+    places = [(table, getattr(torch.ops.aten, name).default) for table in tables for name in names]
+
+    def write(rules: list[Any]) -> None:
+        for (table, op), rule in zip(places, rules):
+            table.pop(op, None) if rule is None else table.update({op: rule})
+
+    return Slot(lambda: [table.get(op) for table, op in places], write)
+
+
+def _fresh(_: Any) -> dict[Any, Any]:
+    return {}
+
+
+TABLE: list[Declaration] = [
+    # Python.
+    *generators.DECLARATIONS,
+    environment.DECLARATION,
+    fixed(Slot(_working_directory, _change_directory)),
+    fixed(Slot(gc.isenabled, lambda enabled: gc.enable() if enabled else gc.disable())),
+    private("sys:path"),
+    private("sys:argv"),
+    setting("sys:stdout"),
+    setting("sys:stderr"),
+    setting("sys:excepthook"),
+    setting("builtins:print"),
+    fixed(Slot(partial(getattr, warnings, "filters"), _set_warning_filters, list, Spread.RANKS)),
+    fixed(Slot(partial(getattr, warnings, "_showwarnmsg_impl"), _set_warning_recorder)),
+    setting("warnings:showwarning"),
+    fixed(Slot(partial(getattr, logging.root.manager, "disable"), logging.disable)),
+    setting("multiprocessing.context:_default_context._actual_context"),
+    # torch's switches.
+    *switches.DECLARATIONS,
+    setting("torch.utils._device:CURRENT_DEVICE"),
+    setting("torch.backends.mha:_is_fastpath_enabled"),
+    setting("torch.__future__:_swap_module_params_on_conversion"),
+    setting("torch.__future__:_overwrite_module_params_on_conversion"),
+    contents("torch._tensor_str:PRINT_OPTS.__dict__"),
+    private("torch._weights_only_unpickler:_marked_safe_globals_set"),
+    # Modules, optimizers and autograd.
+    *(contents(f"torch.nn.modules.module:_global_{name}") for name in _MODULE_HOOKS),
+    setting("torch.nn.modules.module:_global_is_full_backward_hook"),
+    contents("torch.optim.optimizer:_global_optimizer_pre_hooks"),
+    contents("torch.optim.optimizer:_global_optimizer_post_hooks"),
+    setting("torch.nn.utils.parametrize:_cache_enabled"),
+    private("torch.nn.utils.parametrize:_cache", _fresh, Spread.NOBODY),
+    setting("torch.utils.checkpoint:_enable_checkpoint_early_stop"),
+    setting("torch.utils.checkpoint:_checkpoint_debug_enabled"),
+    setting("torch.autograd.graph:_allow_mutation_on_saved_tensors_enabled"),
+    setting("torch.autograd.profiler:_is_profiler_enabled"),
+    setting("torch._functorch.eager_transforms:JVP_NESTING"),
+    # Dispatch modes, and what the tools built on them patch.
+    setting("torch.utils._python_dispatch:_is_in_torch_dispatch_mode"),
+    setting("torch.utils._python_dispatch:_is_in_non_infra_torch_dispatch_mode"),
+    setting("torch.utils._python_dispatch:_is_in_any_mode_without_ignore_compile_internals"),
+    setting("torch:UntypedStorage.resize_"),
+    setting("torch.utils._debug_mode:_ACTIVE_DEBUG_MODE_COUNT", required=False),
+    setting("torch.utils._debug_mode._mode:_ACTIVE_DEBUG_MODE_COUNT"),
+    *(contents(f"torch.utils._debug_mode:{name}", required=False) for name in _DEBUG_HOOKS),
+    *(contents(f"torch.utils._debug_mode._utils:{name}") for name in _DEBUG_HOOKS),
+    # torch.distributed.
+    contents("torch.distributed:_breakpoint_cache"),
+    setting("torch.nn.parallel.distributed:DistributedDataParallel._active_ddp_module"),
+    setting("torch.distributed._shard.api:_CURRENT_PROCESS_GROUP"),
+    setting("torch.distributed._shard.sharded_tensor.api:_sharded_tensor_current_id"),
+    private("torch.distributed._shard.sharded_tensor.api:_sharded_tensor_map", _fresh, Spread.NOBODY),
+    private("torch.distributed.checkpoint._async_process_executor:_CHECKPOINT_PROCESS", lambda _: None),
+    setting("torch.distributed.fsdp._fsdp_extensions:_extensions"),
+    setting("torch.distributed.fsdp._fully_shard._fully_shard:_enable_fsdp_module_new_init", required=False),
+    private(f"{_DTENSOR}._api:DTensor._op_dispatcher._custom_op_handlers"),
+    private(f"{_DTENSOR}._random:_rng_tracker", lambda _: None, Spread.NOBODY),
+    setting(f"{_DTENSOR}._redistribute:_FORCE_MIN_COST_REDISTRIBUTION_PLAN"),
+    setting(f"{_DTENSOR}._redistribute:_DISABLE_REDISTRIBUTE_TRANSFORM_OPTIMIZATION"),
+    setting("torch.nn.functional:scaled_dot_product_attention"),
+    private(f"{_CONTEXT_PARALLEL}._attention:_replaced_functions"),
+    private(f"{_CONTEXT_PARALLEL}._attention:existing_custom_ops"),
+    setting(f"{_CONTEXT_PARALLEL}._attention:_dispatch_mode"),
+    contents(f"{_CONTEXT_PARALLEL}._attention:_cp_options.__dict__"),
+    private(f"{_CONTEXT_PARALLEL}._sharding_rules:_cp_strategy_contexts"),
+    private(f"{_CONTEXT_PARALLEL}._sharding_rules:_original_strategies"),
+    Declaration(f"{_CONTEXT_PARALLEL}._sharding_rules", _context_parallel_rules),
+    # torch.compile. The last rows matter when a rank hands over in the middle of compiling.
+    setting("torch._dynamo.eval_frame:_stance"),
+    setting("torch._dynamo.eval_frame:_in_optimized_module"),
+    setting("torch._dynamo.utils:_error_on_graph_break"),
+    setting("torch._dynamo.distributed:_COMPILE_PG"),
+    setting("torch._dynamo.distributed:_GUARD_PG"),
+    setting("torch._dynamo.distributed:_COMPILE_SYNC_PG", required=False),
+    setting("torch._dynamo.compiled_autograd:compiled_autograd_enabled"),
+    setting("torch._dynamo.compiled_autograd:in_compiled_autograd_region"),
+    private("torch._dynamo.pgo:_CODE_STATE", lambda _: None, Spread.NOBODY),
+    private("torch._dynamo.pgo:_INIT_CODE_STATE", lambda _: None, Spread.NOBODY),
+    private("torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER", lambda old: type(old)(), Spread.NOBODY),
+    setting("torch._dynamo.convert_frame:initial_global_state"),
+    setting("torch.compiler:_is_compiling_flag", required=False),
+    setting("torch.compiler:_is_exporting_flag", required=False),
+    setting("torch.fx.graph_module:_forward_from_src"),
+    setting("torch.fx._symbolic_trace:_is_fx_tracing_flag", required=False),
+    # Libraries built on torch.distributed.
+    *(
+        private(f"accelerate.state:{name}._shared_state", _fresh, Spread.NOBODY, required=False)
+        for name in ("PartialState", "AcceleratorState", "GradientState")
+    ),
+    setting("lightning_utilities.core.rank_zero:rank_zero_only.rank", required=False),
+]

@@ -1,0 +1,83 @@
+"""Makes torch's `_World` singleton answer for the rank that the calling thread belongs to."""
+
+import threading
+from typing import Any
+
+from pgworld.patching import Patches, find
+
+_C10D = "torch.distributed.distributed_c10d"
+_WORLD = find(f"{_C10D}:_World")
+_FIELDS = [name for name, field in vars(_WORLD).items() if isinstance(field, property)]
+_DERIVED = "pg_config_info"
+
+
+class RankWorld:
+    """One rank's process groups: what `torch.distributed.distributed_c10d._world` holds in a process.
+
+    It has an attribute for each property of torch's `_World`, whichever the release. To watch or change
+    how groups are recorded, pass a subclass as the `rank_world` option.
+    """
+
+    default_pg: Any
+    group_count: int
+    pg_map: dict[Any, tuple[str, Any]]
+    pg_names: dict[Any, str]
+    pg_group_ranks: dict[Any, dict[int, int]]
+    pg_backend_config: dict[Any, str]
+    pg_to_tag: dict[Any, str]
+    tags_to_pg: dict[str, list[Any]]
+    pg_coalesce_state: dict[Any, list[Any]]
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        for name, kind in _EMPTY.items():
+            setattr(self, name, kind())
+
+    @property
+    def pg_config_info(self) -> list[dict[str, Any]]:
+        return vars(_WORLD)[_DERIVED].fget(self)
+
+
+_EMPTY = {name: type(getattr(_WORLD(), name)) for name in _FIELDS if name != _DERIVED}
+
+
+class _Local(threading.local):
+    world: Any = None
+
+
+local = _Local()
+
+
+def _forward(name: str) -> property:
+    def get(_: Any) -> Any:
+        return getattr(local.world, name)
+
+    def put(_: Any, value: Any) -> None:
+        setattr(local.world, name, value)
+
+    return property(get, put)
+
+
+_ThreadLocalWorld = type("ThreadLocalWorld", (_WORLD,), {name: _forward(name) for name in _FIELDS})
+
+
+def install(patches: Patches) -> None:
+    # The object stays the same, because some modules import it by name.
+    singleton = find(f"{_C10D}:_world")
+    process_world = object.__new__(type(singleton))
+    process_world.__dict__ = singleton.__dict__
+    _Local.world = process_world
+    singleton.__class__ = _ThreadLocalWorld
+    patches.on_undo(lambda: setattr(singleton, "__class__", type(process_world)))
+
+
+set_registry_per_thread = find("torch._C._distributed_c10d:_set_thread_isolation_mode")
+clear_registry = find("torch._C._distributed_c10d:_unregister_all_process_groups")
+_register = find("torch._C._distributed_c10d:_register_process_group")
+
+
+def fill_registry() -> None:
+    """Functional collectives find groups by name in C++, where each of a rank's threads has its own table."""
+    clear_registry()
+    for group, name in local.world.pg_names.items():
+        _register(name, group)

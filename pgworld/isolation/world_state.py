@@ -1,0 +1,106 @@
+"""All that the ranks of one world own, and the patches that every world needs."""
+
+from collections.abc import Callable, Hashable, Iterable
+from types import CodeType
+from typing import Any
+
+import torch
+
+from pgworld.isolation import (
+    compiling,
+    environment,
+    generators,
+    imports,
+    intra_op,
+    lifecycle,
+    loggers,
+    mesh,
+    profiling,
+    torch_world,
+)
+from pgworld.isolation.bindings import Bindings
+from pgworld.isolation.namespace import Namespace
+from pgworld.isolation.rank import RankState
+from pgworld.isolation.slots import Declaration, Slot
+from pgworld.isolation.swapping import Swapper
+from pgworld.isolation.table import TABLE
+from pgworld.options import Options
+from pgworld.patching import Patches, is_imported
+
+
+def install(patches: Patches) -> None:
+    for kind in (torch_world, environment, imports, mesh, compiling, profiling, intra_op, lifecycle, loggers):
+        kind.install(patches)
+
+
+class Isolation:
+    """Made, prepared and closed by the caller's thread, which has the floor."""
+
+    def __init__(self, options: Options, patches: Patches, namespace: dict[str, Any] | None = None) -> None:
+        self._options, self._patches = options, patches
+        make_world = options.rank_world or torch_world.RankWorld
+        self.ranks = [RankState(self, rank, make_world(rank)) for rank in options.running_ranks]
+        self.process_threads = torch.get_num_threads()
+        self.automatic_threads = options.threads is None
+        self.compiled: set[CodeType] = set()
+        self.swapper = Swapper([rank.values for rank in self.ranks])
+        self._claimed: set[Hashable] = set()
+        self._declared = 0
+        self._unresolved: list[Declaration] = []
+        self.catch_up()
+        self.imports = imports.Imports(self, options.private_modules)
+        self.namespace = Namespace(self, options.world_size, namespace)
+        self.bindings = Bindings(self)
+        if namespace is not None:
+            self.namespace.open()
+        for rank in self.ranks:
+            rank.intra_op_threads = options.threads or 1
+        self._after_last_run = self.swapper.snapshot()
+
+    def catch_up(self) -> None:
+        """Take on the rows of the table, and the patches, whose modules have been imported by now."""
+        self._unresolved += TABLE[self._declared :]
+        self._declared = len(TABLE)
+        present = {module for module in {row.module for row in self._unresolved} if is_imported(module)}
+        if present:
+            due = [row for row in self._unresolved if row.module in present]
+            self._unresolved = [row for row in self._unresolved if row.module not in present]
+            self.swapper.add(*filter(None, (row.resolve() for row in due)))
+        self._patches.catch_up()
+
+    def claim(self, key: Hashable, make: Callable[[], Iterable[Slot]]) -> None:
+        """Start swapping more slots, unless that was done under the same key."""
+        if key not in self._claimed:
+            self._claimed.add(key)
+            self.swapper.add(*make())
+
+    def install(self, rank: RankState | None) -> None:
+        if rank is None:
+            self.swapper.install(self.swapper.process)
+            torch_world.set_registry_per_thread(False)
+            torch.set_num_threads(self.process_threads)
+            environment.export()
+        else:
+            if self.swapper.installed is self.swapper.process:
+                torch_world.set_registry_per_thread(True)
+            self.swapper.install(rank.values)
+
+    def before_run(self) -> None:
+        self.swapper.spread(self._after_last_run)
+        self.process_threads = torch.get_num_threads()
+        self.catch_up()
+
+    def after_run(self) -> None:
+        self._after_last_run = self.swapper.snapshot()
+
+    def start_rank(self, rank: RankState) -> None:
+        """On the rank's thread, before its first job."""
+        generators.seed_rank(self._options.seed, rank.rank)
+        environment.set_for_rank(environment.launcher_variables(rank.rank, self._options.world_size))
+
+    def start_job(self, rank: RankState) -> None:
+        if self.bindings.largest_bytes >= intra_op.LARGE_BYTES:
+            intra_op.widen(rank)
+
+    def close(self) -> None:
+        compiling.forget(self.compiled)

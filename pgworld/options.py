@@ -1,0 +1,166 @@
+"""A world's options, checked once for every entry point."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pgworld.errors import UsageError
+from pgworld.faults import Fault
+from pgworld.rank_sets import check_ranks, parse_ranks
+
+MOST_RUNNING_RANKS = 4096
+MOST_RANKS = 1 << 20
+HOSTS = ("threads",)
+DEVICES = ("cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Options:
+    """`docs/api.md` describes each. Make one with `Options.parse`."""
+
+    world_size: int
+    backend: Any = None
+    host: Any = "threads"
+    device: str = "cpu"
+    seed: int = 0
+    schedule: int | None = None
+    strict: bool = False
+    ranks: tuple[int, ...] | None = None
+    private_modules: tuple[str, ...] = ()
+    timeout: float | None = None
+    threads: int | None = None
+    faults: tuple[Fault, ...] = ()
+    trace_limit: int = 100_000
+    rank_world: Callable[[int], Any] | None = None
+
+    @classmethod
+    def parse(cls, world_size: Any, **given: Any) -> "Options":
+        for name in given:
+            if name not in OPTION_NAMES:
+                guess = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, OPTION_NAMES, 1))
+                raise UsageError(f"unknown option {name!r}; the options are {', '.join(OPTION_NAMES)}.{guess}")
+        if not _is_integer(world_size) or world_size < 1:
+            raise UsageError(f"the world size must be an integer from 1 to {MOST_RUNNING_RANKS:,}, not {world_size!r}")
+        size = int(world_size)
+        if size > MOST_RANKS or (size > MOST_RUNNING_RANKS and given.get("ranks") is None):
+            raise _too_many(size)
+        tidy = {name: _READERS[name](value, size) for name, value in given.items() if value is not None}
+        options = cls(size, **tidy)
+        if len(options.running_ranks) > MOST_RUNNING_RANKS:
+            raise _too_many(len(options.running_ranks))
+        if len(options.running_ranks) < size and options.backend_name != "fake":
+            raise UsageError("`ranks` leaves some ranks out, which only backend='fake' can stand in for")
+        return options
+
+    @property
+    def running_ranks(self) -> Sequence[int]:
+        return range(self.world_size) if self.ranks is None else self.ranks
+
+    @property
+    def backend_name(self) -> str:
+        if self.backend is None:
+            return "memory" if self.host == "threads" else "nccl" if self.device == "cuda" else "gloo"
+        return self.backend if isinstance(self.backend, str) else self.backend.__name__.lower().removesuffix("backend")
+
+
+def _too_many(count: int) -> UsageError:
+    return UsageError(
+        f"a world runs from 1 to {MOST_RUNNING_RANKS:,} ranks, not {count:,}. To plan for up to {MOST_RANKS:,}, "
+        "run only some of them: backend='fake', ranks=[0]."
+    )
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _integer(name: str, least: float = -math.inf) -> Callable[[Any, int], int]:
+    def read(value: Any, size: int) -> int:
+        if not _is_integer(value) or value < least:
+            bound = "" if least == -math.inf else f" of at least {least}"
+            raise UsageError(f"{name} must be an integer{bound}, not {value!r}")
+        return int(value)
+
+    return read
+
+
+def _choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    word = str(value).strip().lower()
+    if word not in choices:
+        raise UsageError(f"unknown {name} {value!r}; the {name}s are {', '.join(choices)}")
+    return word
+
+
+def _backend(value: Any, size: int) -> Any:
+    from pgworld.collectives.backend import Backend, load_backend
+
+    if isinstance(value, type) and issubclass(value, Backend):
+        return value
+    load_backend(name := str(value).strip().lower())
+    return name
+
+
+def _strict(value: Any, size: int) -> bool:
+    if value not in (True, False):
+        raise UsageError(f"strict must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _ranks(value: Any, size: int) -> tuple[int, ...]:
+    if isinstance(value, str):
+        return tuple(parse_ranks(value, size))
+    return tuple(check_ranks(value if isinstance(value, Iterable) else [value], size))
+
+
+def _private_modules(value: Any, size: int) -> tuple[str, ...]:
+    names = tuple(value.replace(",", " ").split() if isinstance(value, str) else value if isinstance(value, Iterable) else [value])
+    for name in names:
+        if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
+            raise UsageError(f"private_modules takes the names that packages are imported by, not {name!r}")
+        if name.partition(".")[0] in ("torch", "numpy", "pgworld"):
+            raise UsageError(f"{name} cannot be imported once for each rank; use pgworld.own for its state")
+    return names
+
+
+def _timeout(value: Any, size: int) -> float:
+    seconds = value.total_seconds() if hasattr(value, "total_seconds") else value
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
+        raise UsageError(f"timeout must be a positive number of seconds, or None, not {value!r}")
+    return float(seconds)
+
+
+def read_faults(value: Any, size: int) -> tuple[Fault, ...]:
+    faults = tuple(value) if isinstance(value, list | tuple) else (value,)
+    for fault in faults:
+        if not isinstance(fault, Fault):
+            raise UsageError(f"faults takes pgworld.Fail and pgworld.Delay objects, not {fault!r}")
+        check_ranks([fault.rank], size)
+    return faults
+
+
+def _rank_world(value: Any, size: int) -> Any:
+    if not callable(value):
+        raise UsageError(f"rank_world must be a subclass of pgworld.RankWorld, not {value!r}")
+    return value
+
+
+_READERS: dict[str, Callable[[Any, int], Any]] = {
+    "backend": _backend,
+    "host": lambda value, size: _choice("host", value, HOSTS),
+    "device": lambda value, size: _choice("device", value, DEVICES),
+    "seed": _integer("seed"),
+    "schedule": _integer("schedule"),
+    "strict": _strict,
+    "ranks": _ranks,
+    "private_modules": _private_modules,
+    "timeout": _timeout,
+    "threads": _integer("threads", 1),
+    "faults": read_faults,
+    "trace_limit": _integer("trace_limit", 0),
+    "rank_world": _rank_world,
+}
+OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))[1:]

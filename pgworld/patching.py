@@ -1,0 +1,98 @@
+"""Changes to other modules that last while a world is open."""
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from pgworld.errors import UnsupportedError
+
+_ABSENT = object()
+
+
+def find(path: str) -> Any:
+    """The object at `module:dotted.name`, or an error that names what has gone."""
+    module, _, name = path.partition(":")
+    try:
+        found = sys.modules.get(module) or importlib.import_module(module)
+        return functools.reduce(getattr, name.split("."), found) if name else found
+    except (AttributeError, ModuleNotFoundError) as error:
+        package = module.partition(".")[0]
+        version = getattr(sys.modules.get(package), "__version__", sys.version.split()[0])
+        raise UnsupportedError(
+            f"pgworld relies on {path.replace(':', '.')}, which {package} {version} does not have"
+        ) from error
+
+
+def find_holder(path: str) -> tuple[Any, str]:
+    """For `module:a.b.c`, the object `a.b` and the name `c`."""
+    module, _, name = path.partition(":")
+    holder, _, last = name.rpartition(".")
+    return find(f"{module}:{holder}"), last
+
+
+def is_imported(module: str) -> bool:
+    """Whether `module` has finished importing."""
+    found = sys.modules.get(module)
+    return found is not None and not getattr(getattr(found, "__spec__", None), "_initializing", False)
+
+
+class Patches:
+    """Replacements that can all be taken back."""
+
+    def __init__(self) -> None:
+        self._undo = contextlib.ExitStack()
+        self._waiting: list[tuple[str, Callable[[], None]]] = []
+
+    def set(self, holder: Any, name: str, value: Any) -> None:
+        before = vars(holder).get(name, _ABSENT) if hasattr(holder, "__dict__") else getattr(holder, name)
+        setattr(holder, name, value)
+
+        def undo() -> None:
+            # If someone has patched over us, theirs stays. Ours passes through outside a rank.
+            if getattr(holder, "__dict__", {}).get(name, value) is value:
+                delattr(holder, name) if before is _ABSENT else setattr(holder, name, before)
+
+        self.on_undo(undo)
+
+    def wrap(self, path: str, replacement: Callable[..., Any]) -> None:
+        """Route calls of the function at `path` to `replacement(original, *args, **kwargs)`."""
+        original = find(path)
+        holder, name = find_holder(path)
+        wrapper = _route(original, replacement)
+        static = isinstance(vars(holder).get(name), staticmethod)
+        self.set(holder, name, staticmethod(wrapper) if static else wrapper)
+
+    def wrap_decorated(self, path: str, replacement: Callable[..., Any]) -> None:
+        """Like `wrap`, but beneath the function's decorator, so that earlier imports of it are routed too."""
+        outer = find(path)
+        inner = find(f"{path}.__wrapped__")
+        (cell,) = (cell for cell in outer.__closure__ if cell.cell_contents is inner)
+        self.set(cell, "cell_contents", _route(inner, replacement))
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.callback(action)
+
+    def once_imported(self, module: str, action: Callable[[], None]) -> None:
+        """Run `action` when `module` is there. Importing it ourselves could take seconds."""
+        self._waiting.append((module, action))
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        for entry in [entry for entry in self._waiting if is_imported(entry[0])]:
+            self._waiting.remove(entry)
+            entry[1]()
+
+    def undo(self) -> None:
+        self._waiting.clear()
+        self._undo.close()
+
+
+def _route(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    return routed

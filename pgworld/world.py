@@ -1,0 +1,199 @@
+"""`World`: ranks and their state, from start to close."""
+
+import ast
+import atexit
+import contextlib
+import hashlib
+import linecache
+import os
+import textwrap
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
+from typing import Any, Self, TypeVar
+
+from pgworld.errors import UsageError
+from pgworld.faults import Fault
+from pgworld.hosts import start_host
+from pgworld.hosts.base import Host, Job, Outcome
+from pgworld.options import Options, read_faults
+from pgworld.per_rank import PerRank
+from pgworld.rank_sets import check_ranks, format_ranks, group_ranks, parse_ranks
+from pgworld.scheduler import current
+from pgworld.source import without_own_frames
+
+T = TypeVar("T")
+Ranks = Iterable[int] | int | str | None
+_MOST_NOTES = 4
+
+
+class World:
+    """`world_size` ranks of `torch.distributed`, whose groups and variables last until `close()`.
+
+    `namespace` is a dict, such as a notebook's, from which ranks read the names that they have not set.
+    """
+
+    def __init__(self, world_size: int = 4, *, namespace: dict[str, Any] | None = None, **options: Any) -> None:
+        _refuse_inside_rank("start a world")
+        self.options = Options.parse(world_size, **options)
+        self.failures: dict[int, BaseException] = {}
+        """What each rank raised in the last run."""
+        self._lock = threading.RLock()
+        self._process = os.getpid()
+        self._host: Host | None = start_host(self.options, namespace)
+        atexit.register(self._close_at_exit)
+
+    @property
+    def size(self) -> int:
+        return self.options.world_size
+
+    @property
+    def closed(self) -> bool:
+        return self._host is None
+
+    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerRank[T]:
+        """Call `function(*args, **kwargs)` on every rank."""
+        return self.run_on(None, function, *args, **kwargs)
+
+    def run_on(self, ranks: Ranks, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerRank[T]:
+        """Like `run`, on some of the ranks."""
+        if not callable(function):
+            raise UsageError(f"run takes a function, not {type(function).__name__}. For source code, use exec.")
+        return self._submit(Job(self._choose(ranks), function, args, kwargs))
+
+    def exec(self, source: str, *, ranks: Ranks = None, filename: str | None = None) -> PerRank[Any]:
+        """Run source code in each rank's namespace. Returns the values of its last line, if an expression."""
+        if not isinstance(source, str):
+            raise UsageError(f"exec takes source code, not {type(source).__name__}. For a function, use run.")
+        return self._submit(Job(self._choose(ranks), code=_compile(source, filename)))
+
+    def __getitem__(self, name: str) -> PerRank[Any]:
+        with self._open() as host:
+            values = host.get(name)
+        if not values:
+            raise KeyError(f"no rank has a variable named {name!r}")
+        return PerRank(values.values(), list(values))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Give each rank its own copy of `value`, or of its own item if `value` is a `PerRank`."""
+        if not isinstance(name, str) or not name.isidentifier():
+            raise UsageError(f"a variable's name must be an identifier, not {name!r}")
+        ranks = self._choose(value.ranks if isinstance(value, PerRank) else None)
+        with self._open() as host:
+            host.assign(name, dict(zip(ranks, value)) if isinstance(value, PerRank) else dict.fromkeys(ranks, value))
+
+    def __delitem__(self, name: str) -> None:
+        with self._open() as host:
+            if name not in host.names():
+                raise KeyError(f"no rank has set a variable named {name!r}")
+            host.delete(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names()
+
+    def names(self) -> list[str]:
+        """The variables that any rank has set."""
+        with self._open() as host:
+            return sorted(host.names())
+
+    _ipython_key_completions_ = names
+
+    def inject(self, *faults: Fault) -> None:
+        """Plan faults, counting calls from now."""
+        with self._open() as host:
+            host.inject(read_faults(faults, self.size))
+
+    def close(self) -> None:
+        """End the ranks, and leave the process as it was."""
+        _refuse_inside_rank("close a world")
+        with self._lock:
+            host, self._host = self._host, None
+            if host is not None:
+                atexit.unregister(self._close_at_exit)
+                host.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        options = self.options
+        host = options.host if isinstance(options.host, str) else "ipyparallel"
+        state = ", closed" if self.closed else ""
+        return f"World({self.size}, backend={options.backend_name!r}, host={host!r}, device={options.device!r}{state})"
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._process:
+            self.close()
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Host]:
+        _refuse_inside_rank("use a world")
+        with self._lock:
+            if self._host is None:
+                raise UsageError("this world is closed; start a new one with pgworld.World(...)")
+            yield self._host
+
+    def _choose(self, ranks: Ranks) -> list[int]:
+        running = self.options.running_ranks
+        if ranks is None:
+            return list(running)
+        if isinstance(ranks, str):
+            chosen = parse_ranks(ranks, self.size)
+        else:
+            chosen = check_ranks(ranks if isinstance(ranks, Iterable) else [ranks], self.size)
+        if idle := set(chosen) - set(running):
+            raise UsageError(f"this world does not run {format_ranks(idle)}; it runs {format_ranks(running)}")
+        return chosen
+
+    def _submit(self, job: Job) -> PerRank[Any]:
+        with self._open() as host:
+            self.failures = {}
+            outcome = host.run(job)
+            self.failures = dict(sorted(outcome.failures.items()))
+        if outcome.error is not None:
+            raise self._annotate(outcome, outcome.error)
+        return PerRank((outcome.results[rank] for rank in job.ranks), job.ranks)
+
+    def _annotate(self, outcome: Outcome, error: BaseException) -> BaseException:
+        for failure in [] if os.environ.get("PGWORLD_FULL_TRACEBACKS") else {id(failure): failure for failure in (error, *outcome.failures.values())}.values():
+            failure.__traceback__ = without_own_frames(failure.__traceback__)
+        first = next((rank for rank, failure in outcome.failures.items() if failure is error), None)
+        notes = [] if first is None else [f"raised on rank {first}"]
+        others = [(rank, _summary(failure)) for rank, failure in self.failures.items() if rank != first]
+        for ranks, summary in group_ranks(others)[:_MOST_NOTES]:
+            notes.append(f"{format_ranks(ranks)} raised " + ("the same" if summary == _summary(error) else summary))
+        if self.options.schedule is not None and isinstance(error, Exception):
+            notes.append(f"under schedule={self.options.schedule}; pass that again to repeat this interleaving")
+        for note in notes:
+            error.add_note(note)
+        return error
+
+
+def _summary(error: BaseException) -> str:
+    text = str(error).strip().partition("\n")[0][:200]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _refuse_inside_rank(action: str) -> None:
+    if strand := current():
+        raise UsageError(
+            f"cannot {action} from inside a rank (rank {strand.owner.rank}). Do that outside; inside, use "
+            "dist.new_group for a subset of the ranks."
+        )
+
+
+def _compile(source: str, filename: str | None) -> list[CodeType]:
+    source = textwrap.dedent(source.removeprefix("\ufeff").replace("\r\n", "\n"))
+    if filename is None:
+        filename = f"<ranks {hashlib.blake2b(source.encode(), digest_size=3).hexdigest()}>"
+        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    tree = ast.parse(source, filename)
+    last = tree.body[-1] if tree.body else None
+    pieces: list[tuple[Any, str]] = [(tree, "exec")]
+    if isinstance(last, ast.Expr):
+        tree.body.pop()
+        pieces.append((ast.Expression(last.value), "eval"))
+    return [compile(piece, filename, mode, dont_inherit=True) for piece, mode in pieces]
