@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from pgworld.isolation.torch_world import RankWorld
     from pgworld.launch import run, spawn
     from pgworld.options import Options
+    from pgworld.pictures import show
+    from pgworld.trace import Trace
     from pgworld.world import World
 
 __version__ = "0.1.0"
@@ -43,6 +45,8 @@ _LAZY = {
     "assert_replicated": "collectives.replicas",
     "own": "isolation.extending",
     "run": "launch",
+    "show": "pictures",
+    "Trace": "trace",
     "spawn": "launch",
 }
 __all__ = [
@@ -64,12 +68,14 @@ __all__ = [
     "RaceError",
     "RankWorld",
     "RunTimeoutError",
+    "Trace",
     "UnsupportedError",
     "UsageError",
     "World",
     "assert_replicated",
     "own",
     "run",
+    "show",
     "spawn",
 ]
 

@@ -27,7 +27,9 @@ def spawn(
 ) -> PerRank[T | None]:
     """Stands in for `torch.multiprocessing.spawn`: calls `fn(rank, *args)` on `nprocs` ranks."""
     if not join:
-        raise UnsupportedError("ranks run only while their caller waits, so join=False has no meaning; use a World")
+        raise UnsupportedError(
+            "ranks run only while their caller waits, so join=False has no meaning; use a World"
+        )
     return run(_call_with_rank, fn, *args, world_size=nprocs, **options)
 
 

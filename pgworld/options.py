@@ -35,16 +35,23 @@ class Options:
     threads: int | None = None
     faults: tuple[Fault, ...] = ()
     trace_limit: int = 100_000
+    trace_data: bool = False
     rank_world: Callable[[int], Any] | None = None
 
     @classmethod
     def parse(cls, world_size: Any, **given: Any) -> "Options":
         for name in given:
             if name not in OPTION_NAMES:
-                guess = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, OPTION_NAMES, 1))
-                raise UsageError(f"unknown option {name!r}; the options are {', '.join(OPTION_NAMES)}.{guess}")
+                guess = "".join(
+                    f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, OPTION_NAMES, 1)
+                )
+                raise UsageError(
+                    f"unknown option {name!r}; the options are {', '.join(OPTION_NAMES)}.{guess}"
+                )
         if not _is_integer(world_size) or world_size < 1:
-            raise UsageError(f"the world size must be an integer from 1 to {MOST_RUNNING_RANKS:,}, not {world_size!r}")
+            raise UsageError(
+                f"the world size must be an integer from 1 to {MOST_RUNNING_RANKS:,}, not {world_size!r}"
+            )
         size = int(world_size)
         if size > MOST_RANKS or (size > MOST_RUNNING_RANKS and given.get("ranks") is None):
             raise _too_many(size)
@@ -61,10 +68,18 @@ class Options:
         return range(self.world_size) if self.ranks is None else self.ranks
 
     @property
+    def real_values(self) -> bool:
+        return self.backend_name != "fake"
+
+    @property
     def backend_name(self) -> str:
         if self.backend is None:
             return "memory" if self.host == "threads" else "nccl" if self.device == "cuda" else "gloo"
-        return self.backend if isinstance(self.backend, str) else self.backend.__name__.lower().removesuffix("backend")
+        return (
+            self.backend
+            if isinstance(self.backend, str)
+            else self.backend.__name__.lower().removesuffix("backend")
+        )
 
 
 def _too_many(count: int) -> UsageError:
@@ -104,10 +119,13 @@ def _backend(value: Any, size: int) -> Any:
     return name
 
 
-def _strict(value: Any, size: int) -> bool:
-    if value not in (True, False):
-        raise UsageError(f"strict must be True or False, not {value!r}")
-    return bool(value)
+def _flag(name: str) -> Callable[[Any, int], bool]:
+    def read(value: Any, size: int) -> bool:
+        if value not in (True, False):
+            raise UsageError(f"{name} must be True or False, not {value!r}")
+        return bool(value)
+
+    return read
 
 
 def _ranks(value: Any, size: int) -> tuple[int, ...]:
@@ -117,7 +135,13 @@ def _ranks(value: Any, size: int) -> tuple[int, ...]:
 
 
 def _private_modules(value: Any, size: int) -> tuple[str, ...]:
-    names = tuple(value.replace(",", " ").split() if isinstance(value, str) else value if isinstance(value, Iterable) else [value])
+    names = tuple(
+        value.replace(",", " ").split()
+        if isinstance(value, str)
+        else value
+        if isinstance(value, Iterable)
+        else [value]
+    )
     for name in names:
         if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
             raise UsageError(f"private_modules takes the names that packages are imported by, not {name!r}")
@@ -154,7 +178,8 @@ _READERS: dict[str, Callable[[Any, int], Any]] = {
     "device": lambda value, size: _choice("device", value, DEVICES),
     "seed": _integer("seed"),
     "schedule": _integer("schedule"),
-    "strict": _strict,
+    "strict": _flag("strict"),
+    "trace_data": _flag("trace_data"),
     "ranks": _ranks,
     "private_modules": _private_modules,
     "timeout": _timeout,

@@ -9,6 +9,7 @@ from pgworld.rank_sets import format_ranks, group_ranks
 
 T = TypeVar("T")
 _MOST_ROWS = 16
+NOT_REAL = "(fake backend: shapes are right, but communicated values are not real)"
 
 
 def safe_repr(value: Any) -> str:
@@ -21,9 +22,13 @@ def safe_repr(value: Any) -> str:
 class PerRank(list[T]):
     """A list in rank order. `ranks` says whose each item is, which matters when only some ranks ran."""
 
-    def __init__(self, values: Iterable[T] = (), ranks: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, values: Iterable[T] = (), ranks: Sequence[int] | None = None, real: bool = True
+    ) -> None:
         super().__init__(values)
         self.ranks = tuple(range(len(self)) if ranks is None else ranks)
+        self.real = real
+        """False under the fake backend, which moves no data."""
 
     def _rows(self) -> list[tuple[str, str]]:
         ranks = self.ranks if len(self.ranks) == len(self) else range(len(self))
@@ -36,14 +41,20 @@ class PerRank(list[T]):
     def __repr__(self) -> str:
         rows = self._rows()
         width = max((len(label) for label, _ in rows), default=0) + 2
-        lines = [f"{label}:".ljust(width) + textwrap.indent(text, " " * width)[width:] for label, text in rows]
-        return "\n".join(lines) or "PerRank([])"
+        lines = [
+            f"{label}:".ljust(width) + textwrap.indent(text, " " * width)[width:] for label, text in rows
+        ]
+        return "\n".join(lines + [NOT_REAL] * (not self.real)) or "PerRank([])"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:
         cells = "".join(
-            f"<div><b>{label}</b><pre style='margin:0'>{html.escape(text)}</pre></div>" for label, text in self._rows()
+            f"<div><b>{label}</b><pre style='margin:0'>{html.escape(text)}</pre></div>"
+            for label, text in self._rows()
         )
-        return f"<div style='display:flex;flex-wrap:wrap;gap:.5em 2em'>{cells}</div>"
+        return (
+            f"<div style='display:flex;flex-wrap:wrap;gap:.5em 2em'>{cells}</div>"
+            + f"<i>{NOT_REAL}</i>" * (not self.real)
+        )

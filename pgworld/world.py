@@ -15,12 +15,13 @@ from typing import Any, Self, TypeVar
 from pgworld.errors import UsageError
 from pgworld.faults import Fault
 from pgworld.hosts import start_host
-from pgworld.hosts.base import Host, Job, Outcome
+from pgworld.hosts.base import Host, Job, Outcome, Sink
 from pgworld.options import Options, read_faults
 from pgworld.per_rank import PerRank
 from pgworld.rank_sets import check_ranks, format_ranks, group_ranks, parse_ranks
 from pgworld.scheduler import current
 from pgworld.source import without_own_frames
+from pgworld.trace import Trace
 
 T = TypeVar("T")
 Ranks = Iterable[int] | int | str | None
@@ -33,14 +34,19 @@ class World:
     `namespace` is a dict, such as a notebook's, from which ranks read the names that they have not set.
     """
 
-    def __init__(self, world_size: int = 4, *, namespace: dict[str, Any] | None = None, **options: Any) -> None:
+    def __init__(
+        self, world_size: int = 4, *, namespace: dict[str, Any] | None = None, **options: Any
+    ) -> None:
         _refuse_inside_rank("start a world")
         self.options = Options.parse(world_size, **options)
         self.failures: dict[int, BaseException] = {}
         """What each rank raised in the last run."""
+        self.output: Sink | None = None
+        """If set, it is called with a rank, "stdout" or "stderr", and text, in place of writing that text."""
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._host: Host | None = start_host(self.options, namespace)
+        self._trace = self._host.trace
         atexit.register(self._close_at_exit)
 
     @property
@@ -51,6 +57,11 @@ class World:
     def closed(self) -> bool:
         return self._host is None
 
+    @property
+    def trace(self) -> Trace:
+        """What has been communicated. It can still be read once the world is closed."""
+        return self._trace()
+
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerRank[T]:
         """Call `function(*args, **kwargs)` on every rank."""
         return self.run_on(None, function, *args, **kwargs)
@@ -58,21 +69,23 @@ class World:
     def run_on(self, ranks: Ranks, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerRank[T]:
         """Like `run`, on some of the ranks."""
         if not callable(function):
-            raise UsageError(f"run takes a function, not {type(function).__name__}. For source code, use exec.")
-        return self._submit(Job(self._choose(ranks), function, args, kwargs))
+            raise UsageError(
+                f"run takes a function, not {type(function).__name__}. For source code, use exec."
+            )
+        return self._submit(Job(self._choose(ranks), function, args, kwargs, sink=self.output))
 
     def exec(self, source: str, *, ranks: Ranks = None, filename: str | None = None) -> PerRank[Any]:
         """Run source code in each rank's namespace. Returns the values of its last line, if an expression."""
         if not isinstance(source, str):
             raise UsageError(f"exec takes source code, not {type(source).__name__}. For a function, use run.")
-        return self._submit(Job(self._choose(ranks), code=_compile(source, filename)))
+        return self._submit(Job(self._choose(ranks), code=_compile(source, filename), sink=self.output))
 
     def __getitem__(self, name: str) -> PerRank[Any]:
         with self._open() as host:
             values = host.get(name)
         if not values:
             raise KeyError(f"no rank has a variable named {name!r}")
-        return PerRank(values.values(), list(values))
+        return PerRank(values.values(), list(values), self.options.real_values)
 
     def __setitem__(self, name: str, value: Any) -> None:
         """Give each rank its own copy of `value`, or of its own item if `value` is a `PerRank`."""
@@ -80,7 +93,9 @@ class World:
             raise UsageError(f"a variable's name must be an identifier, not {name!r}")
         ranks = self._choose(value.ranks if isinstance(value, PerRank) else None)
         with self._open() as host:
-            host.assign(name, dict(zip(ranks, value)) if isinstance(value, PerRank) else dict.fromkeys(ranks, value))
+            host.assign(
+                name, dict(zip(ranks, value)) if isinstance(value, PerRank) else dict.fromkeys(ranks, value)
+            )
 
     def __delitem__(self, name: str) -> None:
         with self._open() as host:
@@ -155,18 +170,26 @@ class World:
             self.failures = dict(sorted(outcome.failures.items()))
         if outcome.error is not None:
             raise self._annotate(outcome, outcome.error)
-        return PerRank((outcome.results[rank] for rank in job.ranks), job.ranks)
+        return PerRank((outcome.results[rank] for rank in job.ranks), job.ranks, self.options.real_values)
 
     def _annotate(self, outcome: Outcome, error: BaseException) -> BaseException:
-        for failure in [] if os.environ.get("PGWORLD_FULL_TRACEBACKS") else {id(failure): failure for failure in (error, *outcome.failures.values())}.values():
+        for failure in (
+            []
+            if os.environ.get("PGWORLD_FULL_TRACEBACKS")
+            else {id(failure): failure for failure in (error, *outcome.failures.values())}.values()
+        ):
             failure.__traceback__ = without_own_frames(failure.__traceback__)
         first = next((rank for rank, failure in outcome.failures.items() if failure is error), None)
         notes = [] if first is None else [f"raised on rank {first}"]
         others = [(rank, _summary(failure)) for rank, failure in self.failures.items() if rank != first]
         for ranks, summary in group_ranks(others)[:_MOST_NOTES]:
-            notes.append(f"{format_ranks(ranks)} raised " + ("the same" if summary == _summary(error) else summary))
+            notes.append(
+                f"{format_ranks(ranks)} raised " + ("the same" if summary == _summary(error) else summary)
+            )
         if self.options.schedule is not None and isinstance(error, Exception):
-            notes.append(f"under schedule={self.options.schedule}; pass that again to repeat this interleaving")
+            notes.append(
+                f"under schedule={self.options.schedule}; pass that again to repeat this interleaving"
+            )
         for note in notes:
             error.add_note(note)
         return error

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import TYPE_CHECKING
 
-from pgworld.errors import UsageError
+from pgworld.errors import UnsupportedError, UsageError
 
 if TYPE_CHECKING:
     import torch
@@ -84,6 +84,11 @@ class Backend(abc.ABC):
     def __init__(self, options: "Options") -> None:
         """Raise `BackendUnavailableError` if this machine cannot run such a world."""
         self.options = options
+
+    @classmethod
+    def torch_backend(cls, options: "Options") -> str:
+        """For a rank that is a process of its own: the name to give `init_process_group`, ready for use."""
+        raise UnsupportedError(f"the {options.backend_name} backend works only with host='threads'")
 
     @abc.abstractmethod
     def connect(self, ranks: Sequence[int]) -> Communicator:

@@ -87,9 +87,13 @@ class Call:
     waiters: tuple[Strand, ...] = ()
 
     issued_at = 0.0
-    moved_at = 0.0
-    wait_began_at: float | None = None
     resumed_at: float | None = None
+    run = 0
+    busy_before = 0.0
+    busy_before_wait: float | None = None
+    before: Any = None
+    after: Any = None
+    record: Any = None
 
     def __init__(
         self,

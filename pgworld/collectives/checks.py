@@ -51,7 +51,9 @@ def _is_plain(signature: Signature, specs: list[Any]) -> bool:
     if not all(contiguous for _, _, contiguous in specs):
         return False
     flat = all(len(shape) == 1 for _, shape, _ in specs)
-    joined = signature.inputs is not signature.outputs and not any(type(s) is list for s in signature.inputs + signature.outputs)
+    joined = signature.inputs is not signature.outputs and not any(
+        type(s) is list for s in signature.inputs + signature.outputs
+    )
     return flat or (not joined and len({shape for _, shape, _ in specs}) == 1)
 
 
@@ -82,7 +84,11 @@ def _flows(calls: list[Call], part: int, uniform: bool) -> Iterator[tuple[Call, 
             offered = _blocks(sent[sender], count)
             yield from ((sender, offered[call.member.rank], call, _block(received[call])) for call in calls)
     elif kind == "all_to_all":
-        pairs = [*itertools.product(some, calls), *itertools.product(calls, some)] if uniform else itertools.product(calls, calls)
+        pairs = (
+            [*itertools.product(some, calls), *itertools.product(calls, some)]
+            if uniform
+            else itertools.product(calls, calls)
+        )
         for sender, receiver in pairs:
             offer, expectation = sent[sender][receiver.member.rank], received[receiver][sender.member.rank]
             yield sender, _block(offer), receiver, _block(expectation)
@@ -95,13 +101,20 @@ def _flow_mismatch(calls: list[Call], uniform: bool) -> MismatchError | None:
         for sender, offered, receiver, expected in _flows(calls, part, uniform):
             if offered != expected:
                 sizes = "split sizes" if sender.signature.kind == "all_to_all" else "element count"
-                verbs = ("passes", "passes") if sender.signature.inputs is sender.signature.outputs and not sender.point_to_point else ("sends", "expects")
+                verbs = (
+                    ("passes", "passes")
+                    if sender.signature.inputs is sender.signature.outputs and not sender.point_to_point
+                    else ("sends", "expects")
+                )
                 detail = (
                     f"Rank {sender.rank} {verbs[0]} {reports.amount(*offered)}, "
                     f"but rank {receiver.rank} {verbs[1]} {reports.amount(*expected)}."
                 )
                 return reports.mismatch(calls, "dtype" if offered[0] != expected[0] else sizes, detail)
-    if calls[0].signature.device.startswith("sparse") and len({call.signature.inputs[0][1] for call in calls}) > 1:
+    if (
+        calls[0].signature.device.startswith("sparse")
+        and len({call.signature.inputs[0][1] for call in calls}) > 1
+    ):
         return reports.mismatch(calls, "shape")
     return None
 

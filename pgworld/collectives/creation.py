@@ -35,7 +35,9 @@ def _shell() -> Callable[[int, int], Any]:
     return lambda rank, size: fake._create_internal(rank, size, options)
 
 
-def _register(member: Member, name: str, backend: str, store: Any, description: str, tag: str | None = None) -> Any:
+def _register(
+    member: Member, name: str, backend: str, store: Any, description: str, tag: str | None = None
+) -> Any:
     """Make the rank's `ProcessGroup` for a group, and enter it in the rank's `_World`."""
     endpoint, size = member.endpoint, len(member.group.ranks)
     store = dist.PrefixStore(f"{name}/", store)
@@ -61,13 +63,19 @@ def _register(member: Member, name: str, backend: str, store: Any, description: 
 
 
 def _devices(endpoint: Endpoint) -> tuple[str, ...]:
-    return ("cpu", "cuda") if endpoint.exchange.options.device == "cuda" or torch.cuda.is_initialized() else ("cpu",)
+    return (
+        ("cpu", "cuda")
+        if endpoint.exchange.options.device == "cuda" or torch.cuda.is_initialized()
+        else ("cpu",)
+    )
 
 
 def _label(endpoint: Endpoint, group: Any, backend: str, store: Any) -> None:
     world = endpoint.owner.torch_world
     world.pg_map[group] = (backend, store)
-    world.pg_backend_config[group] = backend if ":" in backend else ",".join(f"{d}:{backend}" for d in _devices(endpoint))
+    world.pg_backend_config[group] = (
+        backend if ":" in backend else ",".join(f"{d}:{backend}" for d in _devices(endpoint))
+    )
 
 
 def provide_default_group(endpoint: Endpoint) -> None:
@@ -85,7 +93,9 @@ def _make_default_group(endpoint: Endpoint, backend: str) -> None:
     member.counted_from = member.collectives
     # A later life of the default group must not find the keys of an earlier one.
     life = endpoint.groups_made["default"] = endpoint.groups_made.get("default", 0) + 1
-    world.default_pg = _register(member, "0", backend, dist.PrefixStore(str(life), exchange.store), "default_pg")
+    world.default_pg = _register(
+        member, "0", backend, dist.PrefixStore(str(life), exchange.store), "default_pg"
+    )
     world.group_count = 1
 
 
@@ -171,10 +181,14 @@ def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if tag and (existing := find(f"{_C10D}:_find_pg_by_ranks_and_tag")(tag, ranks)):
         return existing, state.torch_world.pg_map[existing][1]
     # With use_local_synchronization the name is a hash, and only members make the call.
-    member = _join(state.endpoint, tuple(ranks) if len(name) == _HASH_LENGTH else "all", ranks, given.get("group_desc"))
+    member = _join(
+        state.endpoint, tuple(ranks) if len(name) == _HASH_LENGTH else "all", ranks, given.get("group_desc")
+    )
     if member is None:
         return dist.GroupMember.NON_GROUP_MEMBER, None
-    group = _register(member, name, given["backend"], given["store"], given.get("group_desc") or "undefined", tag)
+    group = _register(
+        member, name, given["backend"], given["store"], given.get("group_desc") or "undefined", tag
+    )
     return group, state.torch_world.pg_map[group][1]
 
 
@@ -191,7 +205,9 @@ def _split_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         raise ValueError(f"rank {state.rank} is not in the parent group")
     chosen, parents_ranks = [rank for split in splits for rank in split], parents_member.group.ranks
     if len(set(chosen)) != len(chosen) or not set(chosen) <= set(range(len(parents_ranks))):
-        raise ValueError(f"split_ranks must be distinct ranks of the parent group, from 0 to {len(parents_ranks) - 1}")
+        raise ValueError(
+            f"split_ranks must be distinct ranks of the parent group, from 0 to {len(parents_ranks) - 1}"
+        )
     mine = next((split for split in splits if parents_member.rank in split), None)
     if mine is None:
         return dist.GroupMember.NON_GROUP_MEMBER if torch.__version__ >= "2.16" else None

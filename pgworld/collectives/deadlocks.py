@@ -28,7 +28,9 @@ def pending_mismatch(exchange: "Exchange") -> MismatchError | None:
 
 def _waiting_in(call: Call) -> str:
     awaited = format_ranks(awaited_ranks(call))
-    where = "" if call.point_to_point and call.member.group.name == "default" else f", {reports.position(call)}"
+    where = (
+        "" if call.point_to_point and call.member.group.name == "default" else f", {reports.position(call)}"
+    )
     return f"{reports.describe(call)}{where}, waiting for {awaited}"
 
 
@@ -48,9 +50,13 @@ def activity(exchange: "Exchange") -> list[reports.Row]:
         return wordings.get(key) or wordings.setdefault(key, _waiting_in(call))
 
     others: list[Strand] = [s for s in exchange.scheduler.busy if not isinstance(s.subject, Call)]
-    doing = [(s.owner.rank, (s.subject or "is blocked outside pgworld", find_site(s.frame()))) for s in others]
+    doing = [
+        (s.owner.rank, (s.subject or "is blocked outside pgworld", find_site(s.frame()))) for s in others
+    ]
     merged = group_ranks(sorted(doing, key=lambda pair: pair[0]), lambda item: (item[0], item[1][:2]))
-    return reports.call_rows(_blocked_calls(exchange), wording) + [reports.row(ranks, *item) for ranks, item in merged]
+    return reports.call_rows(_blocked_calls(exchange), wording) + [
+        reports.row(ranks, *item) for ranks, item in merged
+    ]
 
 
 def _find_cycle(waiting: dict[int, tuple[int, ...]]) -> tuple[int, ...]:
@@ -77,10 +83,20 @@ def _advice(calls: Sequence[Call], cycle: tuple[int, ...]) -> list[str]:
         involved = [call for call in calls if call.rank in set(cycle)]
         ops = {call.op for call in involved}
         if ops == {"send"}:
-            return [ring, "A send waits for its receiver. Use isend or batch_isend_irecv, or let half receive first."]
+            return [
+                ring,
+                "A send waits for its receiver. Use isend or batch_isend_irecv, or let half receive first.",
+            ]
         if ops <= {"send", "recv"}:
-            return [ring, "Every receive needs a send with the same tag and group, made before the sender blocks."]
-        return [ring, "Ranks must use the groups that they share in the same order.", *reports.remedies(involved)]
+            return [
+                ring,
+                "Every receive needs a send with the same tag and group, made before the sender blocks.",
+            ]
+        return [
+            ring,
+            "Ranks must use the groups that they share in the same order.",
+            *reports.remedies(involved),
+        ]
     if calls and all(call.point_to_point for call in calls):
         return ["Every send needs a receive with the same tag and group, and every receive a send."]
     if any(call.members is not None for call in calls):
@@ -102,7 +118,9 @@ def explain(exchange: "Exchange", taking_part: Sequence[int]) -> CollectiveError
     cycle = _find_cycle(waiting)
     notes = [f"{format_ranks(finished).capitalize()} had already finished."] if finished else []
     if absent:
-        notes.append(f"This was not run on {format_ranks(absent)}. A collective needs all of its group's ranks.")
+        notes.append(
+            f"This was not run on {format_ranks(absent)}. A collective needs all of its group's ranks."
+        )
     advice = notes if absent and not cycle else notes + _advice(calls, cycle)
     facts = {"waiting": dict(sorted(waiting.items())), "finished": finished, "cycle": cycle}
     return reports.build(DeadlockError, "no rank can run", activity(exchange), advice, **facts)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NoReturn
 
-from pgworld.collectives import checks, deadlocks, races, transfer
+from pgworld.collectives import checks, deadlocks, races, recording, transfer
 from pgworld.collectives.backend import Backend
 from pgworld.collectives.call import Call
 from pgworld.collectives.faults import Faults
@@ -24,7 +24,9 @@ from pgworld.source import find_site
 class Exchange:
     """One for each world. Only the strand with the turn calls it, so it needs no lock."""
 
-    def __init__(self, options: Options, backend: Backend, scheduler: Scheduler, owners: Sequence[RankState]) -> None:
+    def __init__(
+        self, options: Options, backend: Backend, scheduler: Scheduler, owners: Sequence[RankState]
+    ) -> None:
         self.options, self.backend, self.scheduler = options, backend, scheduler
         self.endpoints = {owner.rank: Endpoint(self, owner) for owner in owners}
         self.default = Group("default", "the default group", range(options.world_size), self.endpoints)
@@ -32,6 +34,7 @@ class Exchange:
         self.calls: collections.deque[Call] = collections.deque(maxlen=options.trace_limit)
         """The most recent calls, for the trace."""
         self.call_count = 0
+        self.runs = 0
         self.faults = Faults(self, options.faults)
         self.strict = Strict(self) if options.strict else None
         self.store: Any = None
@@ -43,7 +46,7 @@ class Exchange:
         """Issue a call and wait for it."""
         strand = self._admit(call)
         call.waiters = (strand,)
-        call.wait_began_at = call.issued_at
+        call.busy_before_wait = call.busy_before
         waiters = self._post(call)
         if len(waiters) > 1:
             self.scheduler.take_turns(strand, waiters)
@@ -60,7 +63,7 @@ class Exchange:
     def wait(self, call: Call, timeout: float | None = None) -> None:
         if not call.settled:
             strand = self._enter(call)
-            call.wait_began_at = perf_counter()
+            call.busy_before_wait = perf_counter() - strand.owner.clock_origin
             if call.done and strand.woke_peers:
                 self.scheduler.take_turns(strand)  # So that ranks go on in the order in which they came.
             strand.woke_peers = False
@@ -84,7 +87,7 @@ class Exchange:
         self.flush()
         if not call.done:
             strand = self._enter(call)
-            call.wait_began_at = perf_counter()
+            call.busy_before_wait = perf_counter() - strand.owner.clock_origin
             call.waiters += (strand,)
             self.scheduler.wait_until(strand, lambda: call.done, Wait.COURTESY, call)
         return call.done
@@ -147,13 +150,16 @@ class Exchange:
     def _admit(self, call: Call) -> Strand:
         call.strand = strand = self._enter(call)
         site = find_site(sys._getframe(3))
-        call.site = site if site.code or not strand.started_at else strand.started_at._replace(through=site.through)
+        call.site = (
+            site if site.code or not strand.started_at else strand.started_at._replace(through=site.through)
+        )
         if self.scheduler.random is not None and self.scheduler.random.random() < 0.5:
             self.scheduler.take_turns(strand)
         if self.faults.planned:
             self.faults.before(call)
         self.scheduler.progress += 1
-        call.issued_at = perf_counter()
+        call.issued_at = now = perf_counter()
+        call.busy_before, call.run = now - strand.owner.clock_origin, self.runs
         return strand
 
     def _post(self, call: Call) -> Sequence[Strand]:
@@ -161,10 +167,14 @@ class Exchange:
         member = call.member
         group = member.group
         if call.op == "new_group":
-            call.round = round = group.forming = group.forming or Round([None] * len(group.members), len(group.members))
+            call.round = round = group.forming = group.forming or Round(
+                [None] * len(group.members), len(group.members)
+            )
         else:
             self.calls.append(call)
             self.call_count += 1
+            for recorder in member.endpoint.recorders:
+                recorder.append(call)
             if call.op in ("send", "recv"):
                 return self._post_message(call)
             member.collectives = number = member.collectives + 1
@@ -248,6 +258,9 @@ class Exchange:
         if round.large:
             for call in calls:
                 intra_op.widen(call.member.endpoint.owner)
+        for call in calls if self.options.trace_data else ():
+            call.before = recording.copies_of(call.inputs)
+        began = perf_counter()
         strand.held += 1
         try:
             if calls[0].op != "new_group":
@@ -260,18 +273,25 @@ class Exchange:
             raise
         finally:
             strand.held -= 1
+            strand.owner.clock_origin += (
+                perf_counter() - began
+            )  # Moving everyone's data is not this rank's work.
         for watch in watched:
             watch.refresh()
-        now, waiters = perf_counter(), []
+        waiters: list[Strand] = []
         for call in calls:
-            call.done, call.moved_at = True, now
+            call.done = True
             waiters += call.waiters
+            if self.options.trace_data:
+                call.after = recording.copies_of(call.outputs)
         return waiters
 
     def _await(self, call: Call, strand: Strand, timeout: float | None) -> None:
         if self._deferred:
             self.flush()
-        if not call.done and not self.scheduler.wait_until(strand, lambda: call.done, Wait.PEERS, call, timeout):
+        if not call.done and not self.scheduler.wait_until(
+            strand, lambda: call.done, Wait.PEERS, call, timeout
+        ):
             raise deadlocks.timed_out(call, timeout or 0.0)
         self._settle(call)
         if call.error is not None:

@@ -29,7 +29,11 @@ class Faults:
 
     def before(self, call: Call) -> None:
         for fault in list(self.planned):
-            if fault.rank != call.rank or call.op == "new_group" or fault.op not in (None, call.op, call.signature.kind):
+            if (
+                fault.rank != call.rank
+                or call.op == "new_group"
+                or fault.op not in (None, call.op, call.signature.kind)
+            ):
                 continue
             self.planned[fault] -= 1
             if not self.planned[fault]:
@@ -48,7 +52,13 @@ class Faults:
         ranks = set(call.member.group.ranks)
         if call.point_to_point:
             senders_left = call.peer is None and ranks - self.lost - {call.rank}
-            ranks = set() if senders_left else ranks if call.peer is None else {call.member.group.ranks[call.peer]}
+            ranks = (
+                set()
+                if senders_left
+                else ranks
+                if call.peer is None
+                else {call.member.group.ranks[call.peer]}
+            )
         error: Exception
         if call.rank in self.lost:
             error = InjectedFault(f"rank {call.rank} was made to fail earlier in this run")

@@ -24,6 +24,7 @@ class Endpoint:
         """Asynchronous calls that the rank has not yet seen complete."""
         self.works: list[Any] = []
         self.sweep_at = 0
+        self.recorders: list[list[Call]] = []
 
 
 class Member:
@@ -65,7 +66,9 @@ class Group:
         self.ranks = tuple(ranks)
         self.rank_of = {rank: place for place, rank in enumerate(ranks)}
         running = [rank for rank in ranks if rank in endpoints]
-        self.members = [Member(self, endpoints[rank], self.rank_of[rank], i) for i, rank in enumerate(running)]
+        self.members = [
+            Member(self, endpoints[rank], self.rank_of[rank], i) for i, rank in enumerate(running)
+        ]
         self.member_at = {member.rank: member for member in self.members}
         self.rounds: dict[int, Round] = {}
         self.claims: list[Call] = []

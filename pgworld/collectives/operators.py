@@ -25,7 +25,9 @@ _DEVICES = {"CPU": "cpu", "CUDA": "cuda", "SparseCPU": "sparse cpu", "SparseCUDA
 Build = Callable[..., Call]
 
 
-def _reduction(op: str, member: Member, device: str, inputs: Any, outputs: Any, boxed: Any, root: Any = None) -> Call:
+def _reduction(
+    op: str, member: Member, device: str, inputs: Any, outputs: Any, boxed: Any, root: Any = None
+) -> Call:
     name = _REDUCE_OPS[boxed.op()]
     call = Call(op, member, device, inputs, outputs, root, name)
     if name != "SUM" or device.startswith("sparse"):
@@ -54,7 +56,11 @@ def _premul_factor(boxed: Any) -> Any:
     frame: Any = sys._getframe()
     while frame := frame.f_back:
         for value in frame.f_locals.values():
-            op = value.reduceOp if type(value).__module__ == "torch._C._distributed_c10d" and hasattr(value, "reduceOp") else value
+            op = (
+                value.reduceOp
+                if type(value).__module__ == "torch._C._distributed_c10d" and hasattr(value, "reduceOp")
+                else value
+            )
             if type(op) is dist.ReduceOp and op.op == dist.ReduceOp.PREMUL_SUM:
                 return op.__getstate__()[1]
     raise UnsupportedError("on this torch release, keep a PREMUL_SUM ReduceOp in a variable while you use it")
@@ -62,13 +68,17 @@ def _premul_factor(boxed: Any) -> Any:
 
 def _one_for_each(member: Member, tensors: list[Tensor], what: str) -> list[Tensor]:
     if len(tensors) != len(member.group.ranks):
-        raise UsageError(f"{what} needs {len(member.group.ranks)} tensors, one for each rank, not {len(tensors)}")
+        raise UsageError(
+            f"{what} needs {len(member.group.ranks)} tensors, one for each rank, not {len(tensors)}"
+        )
     return tensors
 
 
 def _in_group(member: Member, rank: int) -> int:
     if not 0 <= rank < len(member.group.ranks):
-        raise UsageError(f"{member.group.title} has {len(member.group.ranks)} ranks, so it has no rank {rank}")
+        raise UsageError(
+            f"{member.group.title} has {len(member.group.ranks)} ranks, so it has no rank {rank}"
+        )
     return rank
 
 
@@ -81,9 +91,13 @@ def _roots_list(member: Member, root: int, lists: list[list[Tensor]], what: str)
 def _split(member: Member, tensor: Tensor, sizes: list[int], what: str) -> list[Any]:
     count, rows = len(member.group.ranks), len(tensor)
     if not sizes and rows % count:
-        raise UsageError(f"all_to_all_single cannot split its {what} of {rows} rows evenly among {count} ranks")
+        raise UsageError(
+            f"all_to_all_single cannot split its {what} of {rows} rows evenly among {count} ranks"
+        )
     if sizes and (len(sizes) != count or sum(sizes) != rows):
-        raise UsageError(f"{what}_split_sizes {sizes} must be {count} sizes that add up to the {what}'s {rows} rows")
+        raise UsageError(
+            f"{what}_split_sizes {sizes} must be {count} sizes that add up to the {what}'s {rows} rows"
+        )
     with work.unseen():
         return [list(tensor.split_with_sizes(sizes or [rows // count] * count))]
 
@@ -98,7 +112,9 @@ def _all_gather(m: Member, device: str, outputs: list[list[Tensor]], inputs: lis
     return Call("all_gather", m, device, inputs, [_one_for_each(m, row, "all_gather") for row in outputs])
 
 
-def _all_gather_coalesced(m: Member, device: str, outputs: list[list[Tensor]], inputs: list[Tensor], *_: Any) -> Call:
+def _all_gather_coalesced(
+    m: Member, device: str, outputs: list[list[Tensor]], inputs: list[Tensor], *_: Any
+) -> Call:
     by_rank = _one_for_each(m, outputs, "all_gather_coalesced")
     return Call("all_gather", m, device, inputs, [list(column) for column in zip(*by_rank, strict=True)])
 
@@ -130,13 +146,21 @@ _BUILDERS: dict[str, Build] = {
     "_allgather_base_": lambda m, d, out, t, *_: Call("all_gather_into_tensor", m, d, [t], [out]),
     "allgather_into_tensor_coalesced_": lambda m, d, out, t, *_: Call("all_gather_into_tensor", m, d, t, out),
     "reduce_scatter_": _reduce_scatter,
-    "_reduce_scatter_base_": lambda m, d, out, t, g, op, *_: _reduction("reduce_scatter_tensor", m, d, [t], [out], op),
-    "reduce_scatter_tensor_coalesced_": lambda m, d, out, t, g, op, *_: _reduction("reduce_scatter_tensor", m, d, t, out, op),
-    "gather_": lambda m, d, out, t, g, root, *_: Call("gather", m, d, t, _roots_list(m, root, out, "gather"), root),
+    "_reduce_scatter_base_": lambda m, d, out, t, g, op, *_: _reduction(
+        "reduce_scatter_tensor", m, d, [t], [out], op
+    ),
+    "reduce_scatter_tensor_coalesced_": lambda m, d, out, t, g, op, *_: _reduction(
+        "reduce_scatter_tensor", m, d, t, out, op
+    ),
+    "gather_": lambda m, d, out, t, g, root, *_: Call(
+        "gather", m, d, t, _roots_list(m, root, out, "gather"), root
+    ),
     "gather_into_tensor_": lambda m, d, out, t, g, root, *_: Call(
         "gather_into_tensor", m, d, [t], [out if m.rank == _in_group(m, root) else None], root
     ),
-    "scatter_": lambda m, d, out, t, g, root, *_: Call("scatter", m, d, _roots_list(m, root, t, "scatter"), out, root),
+    "scatter_": lambda m, d, out, t, g, root, *_: Call(
+        "scatter", m, d, _roots_list(m, root, t, "scatter"), out, root
+    ),
     "alltoall_": _all_to_all,
     "alltoall_base_": lambda m, d, out, t, g, out_sizes, sizes, *_: Call(
         "all_to_all_single", m, d, _split(m, t, sizes, "input"), _split(m, out, out_sizes, "output")

@@ -103,11 +103,16 @@ def _vouches(call: Call, earlier: Call) -> bool:
     if earlier.issued_at > call.issued_at or call.round is None:
         return False
     if not earlier.point_to_point:
-        return earlier.member is call.member and not call.point_to_point  # A group's collectives end in order.
+        return (
+            earlier.member is call.member and not call.point_to_point
+        )  # A group's collectives end in order.
     # A message is known to have arrived once its peer has been heard from since.
     peer = earlier.member.group.ranks[earlier.peer or 0]
     heard = (other for other in call.round.arrived() if other.rank == peer and other.op != "recv")
-    partner = next((other for other in (earlier.round.arrived() if earlier.round else ()) if other is not earlier), earlier)
+    partner = next(
+        (other for other in (earlier.round.arrived() if earlier.round else ()) if other is not earlier),
+        earlier,
+    )
     return any(other.issued_at > (partner.resumed_at or float("inf")) for other in heard)
 
 

@@ -26,7 +26,11 @@ def largest_difference(a: torch.Tensor, b: torch.Tensor) -> float:
     same = (x == y) | (x.isnan() & y.isnan())
     difference = (x - y).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0).max().item()
     # Large integers can differ by less than float64 can tell.
-    return difference if difference or a.is_floating_point() or a.is_complex() else float(not torch.equal(a.cpu(), b.cpu()))
+    return (
+        difference
+        if difference or a.is_floating_point() or a.is_complex()
+        else float(not torch.equal(a.cpu(), b.cpu()))
+    )
 
 
 def _named_tensors(thing: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
@@ -39,7 +43,9 @@ def _named_tensors(thing: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
         for key, item in thing.items() if isinstance(thing, Mapping) else enumerate(thing):
             yield from _named_tensors(item, f"{name}.{key}" if name else str(key))
     elif not name:
-        raise UsageError(f"assert_replicated takes a tensor, module, DTensor or state dict, not {type(thing).__name__}")
+        raise UsageError(
+            f"assert_replicated takes a tensor, module, DTensor or state dict, not {type(thing).__name__}"
+        )
 
 
 def _local_part(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
@@ -48,7 +54,9 @@ def _local_part(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
     if mesh is None:
         return tensor.detach().to_dense(), None
     coordinate = mesh.get_coordinate() or ()
-    position = tuple(at for at, placement in zip(coordinate, tensor.placements) if not placement.is_replicate())
+    position = tuple(
+        at for at, placement in zip(coordinate, tensor.placements) if not placement.is_replicate()
+    )
     return tensor.to_local().detach(), (tuple(mesh.mesh.flatten().tolist()), position, bool(coordinate))
 
 
@@ -78,7 +86,9 @@ def assert_replicated(thing: Any, group: Any = None, *, atol: float = 0.0) -> No
     for name in dict.fromkeys(name for digest in digests for name in digest):
         if lacking := [rank for rank, digest in zip(ranks, digests) if name not in digest]:
             rows = [reports.row(lacking, f"{name} is missing", site)]
-            raise reports.build(DivergenceError, f"only some ranks have {name}", rows, [], name=name, max_difference=None)
+            raise reports.build(
+                DivergenceError, f"only some ranks have {name}", rows, [], name=name, max_difference=None
+            )
         replicas = group_ranks(enumerate(digest[name] for digest in digests), lambda entry: entry[0])
         split = [places for places, _ in replicas if len({digests[place][name] for place in places}) > 1]
         data = _gather(parts[name][0].cpu(), group) if split else []
@@ -87,13 +97,19 @@ def assert_replicated(thing: Any, group: Any = None, *, atol: float = 0.0) -> No
             if (largest := max(differences.values())) > atol:
                 variants = group_ranks((place, digests[place][name]) for place in places)
                 rows = [
-                    reports.row([ranks[place] for place in alike], _wording(data[alike[0]], differences[alike[0]], ranks[places[0]]), site)
+                    reports.row(
+                        [ranks[place] for place in alike],
+                        _wording(data[alike[0]], differences[alike[0]], ranks[places[0]]),
+                        site,
+                    )
                     for alike, _ in variants
                 ]
                 odd = format_ranks(ranks[place] for place in places if differences[place] > atol)
                 headline = f"{name} differs between rank {ranks[places[0]]} and {odd}, by up to {largest:.3g}"
                 advice = "Start from the same seed or broadcast it, and change it only with data that all ranks share."
-                raise reports.build(DivergenceError, headline, rows, [advice], name=name, max_difference=largest)
+                raise reports.build(
+                    DivergenceError, headline, rows, [advice], name=name, max_difference=largest
+                )
 
 
 def _wording(tensor: torch.Tensor, difference: float, reference: int) -> str:

@@ -36,7 +36,11 @@ _REMEDIES = (
         "DDP's forward communicates. Validate on every rank, or on one through `model.module`.",
     ),
     ("state_dict", "", "A sharded model's state_dict() gathers. Call it on every rank, then save on one."),
-    ("unshard", "fsdp", "FSDP's forward gathers parameters. Run the same modules on every rank, to validate too."),
+    (
+        "unshard",
+        "fsdp",
+        "FSDP's forward gathers parameters. Run the same modules on every rank, to validate too.",
+    ),
     (
         "_engine_run_backward",
         "",
@@ -58,7 +62,13 @@ def _tensors(specs: Sequence[Any]) -> str:
     words = [f"{_dtype(dtype)}{list(shape)}" for dtype, shape, _ in each_tensor(specs)]
     if len(words) > 1 and len(set(words)) == 1:
         return f"{len(words)} x {words[0]}"
-    return words[0] if len(words) == 1 else f"[{', '.join(words[:4])}{', ...' * (len(words) > 4)}]" if words else ""
+    return (
+        words[0]
+        if len(words) == 1
+        else f"[{', '.join(words[:4])}{', ...' * (len(words) > 4)}]"
+        if words
+        else ""
+    )
 
 
 def describe(call: Call) -> str:
@@ -67,7 +77,9 @@ def describe(call: Call) -> str:
         return f"new_group({format_ranks(call.members)})"
     _, root, reduce_op, device, inputs, outputs = call.signature
     ranks = call.member.group.ranks
-    data = _tensors(inputs) if outputs is inputs else " -> ".join(filter(None, map(_tensors, (inputs, outputs))))
+    data = (
+        _tensors(inputs) if outputs is inputs else " -> ".join(filter(None, map(_tensors, (inputs, outputs))))
+    )
     words = [data, reduce_op, None if device in ("cpu", "") else device, call.label]
     if root is not None:
         words.append(f"{'src' if call.op in ('broadcast', 'scatter') else 'dst'}={ranks[root]}")
@@ -88,7 +100,9 @@ def position(call: Call) -> str:
 def row(ranks: Iterable[int], description: str, site: Site | None, **facts: Any) -> Row:
     if site is None or site.code is None:
         return CallReport(tuple(ranks), description, **facts), ""
-    return CallReport(tuple(ranks), description, file=site.file, line=site.line, source=site.text, **facts), site.place
+    return CallReport(
+        tuple(ranks), description, file=site.file, line=site.line, source=site.text, **facts
+    ), site.place
 
 
 def call_rows(calls: Sequence[Call], wording: Callable[[Call], str] = describe) -> list[Row]:
@@ -106,7 +120,11 @@ def call_rows(calls: Sequence[Call], wording: Callable[[Call], str] = describe) 
         first = alike[0]
         varied = coarse and any(wording(call) != wording(first) for call in alike)
         rounds = {id(call.round or call): call for call in alike if not call.done}.values()
-        facts = {"op": first.op, "group": first.member.group.name, "sequence_number": first.sequence_number or None}
+        facts = {
+            "op": first.op,
+            "group": first.member.group.name,
+            "sequence_number": first.sequence_number or None,
+        }
         awaited = tuple(sorted({rank for call in rounds for rank in awaited_ranks(call)}))
         text = f"{wording(first)} on rank {first.rank}, and the like" if varied else wording(first)
         rows.append(row(sorted({call.rank for call in alike}), text, first.site, waits_for=awaited, **facts))
@@ -114,7 +132,9 @@ def call_rows(calls: Sequence[Call], wording: Callable[[Call], str] = describe) 
 
 
 def table(rows: Sequence[Row]) -> list[str]:
-    shown = [(format_ranks(r.ranks), r.description, place, _shorten(r.source)) for r, place in rows[:_MOST_ROWS]]
+    shown = [
+        (format_ranks(r.ranks), r.description, place, _shorten(r.source)) for r, place in rows[:_MOST_ROWS]
+    ]
     widths = [max((len(cells[i]) for cells in shown if any(cells[i + 1 :])), default=0) for i in range(4)]
     lines = ["  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in shown]
     if rest := [rank for report, _ in rows[_MOST_ROWS:] for rank in report.ranks]:
@@ -134,7 +154,9 @@ def build(kind: type[E], headline: str, rows: Sequence[Row], advice: Iterable[st
 def remedies(calls: Sequence[Call]) -> list[str]:
     """Advice for calls that the user may not know to be collectives."""
     sites = {call.site for call in calls}
-    found = (next((text for name, path, text in _REMEDIES if site.passes(name, path)), None) for site in sites)
+    found = (
+        next((text for name, path, text in _REMEDIES if site.passes(name, path)), None) for site in sites
+    )
     return sorted(set(filter(None, found)))
 
 
@@ -149,7 +171,12 @@ def mismatch(calls: Sequence[Call], field: str, detail: str | None = None) -> Mi
     else:
         headline = f"ranks disagree on {position(first)}" + ("" if field == "operation" else f": the {field}")
     advice = [detail, _RULES.get(field)]
-    if len({call.site[:2] for call in calls}) > 1 and field in ("operation", "element count", "dtype", "reduce op"):
+    if len({call.site[:2] for call in calls}) > 1 and field in (
+        "operation",
+        "element count",
+        "dtype",
+        "reduce op",
+    ):
         advice += [] if first.point_to_point else remedies(calls) or [BRANCH]
     return build(MismatchError, headline, call_rows(calls), advice, field=field)
 

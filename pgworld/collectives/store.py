@@ -59,8 +59,12 @@ class Store(dist.Store):
         if strand is not None and not present():
             self._waiting[strand] = None
             try:
-                subject = f"waits for {', '.join(repr(key.rpartition('/')[2]) for key in keys[:3])} in the store"
-                strand.scheduler.wait_until(strand, present, Wait.PEERS, subject, timeout.total_seconds() if timeout else None)
+                subject = (
+                    f"waits for {', '.join(repr(key.rpartition('/')[2]) for key in keys[:3])} in the store"
+                )
+                strand.scheduler.wait_until(
+                    strand, present, Wait.PEERS, subject, timeout.total_seconds() if timeout else None
+                )
             finally:
                 del self._waiting[strand]
         if not present():

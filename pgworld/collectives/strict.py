@@ -10,11 +10,11 @@ import torch
 from pgworld.collectives import reports
 from pgworld.collectives.call import Call
 from pgworld.collectives.groups import Endpoint, Group, Round, members
+from pgworld.collectives.replicas import largest_difference
 from pgworld.collectives.work import unseen
 from pgworld.errors import CollectiveError, DivergenceError, PortabilityError
 from pgworld.isolation.rank import current_state
 from pgworld.patching import Patches
-from pgworld.collectives.replicas import largest_difference
 from pgworld.source import Site, find_site
 
 if TYPE_CHECKING:
@@ -28,14 +28,18 @@ class Strict:
 
     def reset(self) -> None:
         # Each rank's collectives in the order that it started them, as NCCL would have to run them.
-        self._queues: dict[Endpoint, collections.deque[tuple[Call, Round]]] = collections.defaultdict(collections.deque)
+        self._queues: dict[Endpoint, collections.deque[tuple[Call, Round]]] = collections.defaultdict(
+            collections.deque
+        )
         self._declared: dict[Any, tuple[int, torch.Tensor, int]] = {}
         self._declarations: collections.Counter[Any] = collections.Counter()
 
     def on_message(self, call: Call) -> None:
         if call.peer is None:
             headline, advice = "NCCL has no receive from any source", "Name the sender with `src`."
-            self._exchange.fail(reports.build(PortabilityError, headline, reports.call_rows([call]), [advice]))
+            self._exchange.fail(
+                reports.build(PortabilityError, headline, reports.call_rows([call]), [advice])
+            )
 
     def on_collective(self, call: Call) -> None:
         call.label = _fsdp_module()
@@ -50,7 +54,9 @@ class Strict:
             return reports.build(PortabilityError, headline, reports.call_rows(calls), [advice])
         if len({call.label for call in calls} - {None}) > 1:
             headline = f"ranks communicate for different FSDP modules in {reports.position(calls[0])}"
-            advice = "That mixes the modules' shards. Every rank must run the same FSDP modules in the same order."
+            advice = (
+                "That mixes the modules' shards. Every rank must run the same FSDP modules in the same order."
+            )
             facts = {"name": calls[0].label, "max_difference": None}
             return reports.build(DivergenceError, headline, reports.call_rows(calls), [advice], **facts)
         return None if calls[0].point_to_point else self._check_order(round)
@@ -74,7 +80,10 @@ class Strict:
             step = next((queue[0] for queue in queues if queue and queue[0][1] is not step[1]), None)
         if step is None:
             return None
-        rows = reports.call_rows([call for call, _ in path], lambda c: f"starts {reports.describe(c)}, {reports.position(c)}, first")
+        rows = reports.call_rows(
+            [call for call, _ in path],
+            lambda c: f"starts {reports.describe(c)}, {reports.position(c)}, first",
+        )
         headline = "ranks start collectives of different groups in different orders, which hangs NCCL"
         return reports.build(PortabilityError, headline, rows, ["Start them in one order on all ranks."])
 
@@ -83,14 +92,22 @@ class Strict:
         self._declarations[endpoint, group, site[:2]] += 1
         key = (group, site[:2], self._declarations[endpoint, group, site[:2]])
         with unseen():
-            first, reference, awaited = self._declared.pop(key, None) or (endpoint.rank, tensor.detach().clone(), len(group.members))
+            first, reference, awaited = self._declared.pop(key, None) or (
+                endpoint.rank,
+                tensor.detach().clone(),
+                len(group.members),
+            )
             difference = largest_difference(reference, tensor.detach())
         if awaited > 1:
             self._declared[key] = first, reference, awaited - 1
         if difference:
-            headline = f"DTensor.from_local declares a tensor Replicate, but it differs by up to {difference:.3g}"
+            headline = (
+                f"DTensor.from_local declares a tensor Replicate, but it differs by up to {difference:.3g}"
+            )
             rows = [reports.row(sorted((first, endpoint.rank)), f"from_local({list(tensor.shape)})", site)]
-            advice = "Give these ranks the same data (one seed, or a broadcast), or declare it Shard or Partial."
+            advice = (
+                "Give these ranks the same data (one seed, or a broadcast), or declare it Shard or Partial."
+            )
             facts = {"name": "local_tensor", "max_difference": difference}
             self._exchange.fail(reports.build(DivergenceError, headline, rows, [advice], **facts))
 
@@ -112,7 +129,13 @@ def _from_local(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     state = None if torch.compiler.is_compiling() else current_state()
     strict = state and state.endpoint.exchange.strict
     tensor = strict and result._local_tensor
-    if state and strict and type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta and result.device_mesh.get_coordinate():
+    if (
+        state
+        and strict
+        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and not tensor.is_meta
+        and result.device_mesh.get_coordinate()
+    ):
         for dimension, placement in enumerate(result.placements):
             if placement.is_replicate() and (member := members.get(result.device_mesh.get_group(dimension))):
                 strict.on_replica(state.endpoint, member.group, tensor, find_site(sys._getframe()))

@@ -43,7 +43,9 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 1 and tensor.is_contiguous() else tensor.contiguous().view(-1)
 
 
-def _move_through_flat(communicator: Communicator, calls: list[Call], inputs: list[Any], outputs: list[Any]) -> None:
+def _move_through_flat(
+    communicator: Communicator, calls: list[Call], inputs: list[Any], outputs: list[Any]
+) -> None:
     flat_inputs = [_each(_flat, entry) for entry in inputs]
     flat_outputs = flat_inputs if outputs is inputs else [_each(_flat, entry) for entry in outputs]
     _move_dense(communicator, calls, flat_inputs, flat_outputs)
@@ -60,7 +62,9 @@ def _apart(call: Call, input: Any, output: Any) -> Any:
     if type(input) is not list and type(output) is not list:
         in_its_place = output.data_ptr() + call.member.rank * input.nbytes == input.data_ptr()
         shared = _storage_of(input) == _storage_of(output)
-        return input.clone() if shared and not (in_its_place and call.signature.kind == "all_gather") else input
+        return (
+            input.clone() if shared and not (in_its_place and call.signature.kind == "all_gather") else input
+        )
     written = set(map(_storage_of, each_tensor([output])))
     return _each(lambda tensor: tensor.clone() if _storage_of(tensor) in written else tensor, input)
 
@@ -93,7 +97,9 @@ def _move_dense(communicator: Communicator, calls: list[Call], inputs: list[Any]
         communicator.transfer(outputs[1], calls[1].member.rank, inputs[0], first.member.rank)
 
 
-def _reduce(communicator: Communicator, calls: list[Call], inputs: list[Any], outputs: list[Any], name: str) -> None:
+def _reduce(
+    communicator: Communicator, calls: list[Call], inputs: list[Any], outputs: list[Any], name: str
+) -> None:
     op = "SUM" if name in ("AVG", "PREMUL_SUM") else name
     if name != "PREMUL_SUM" and communicator.reduces(outputs[0].dtype, op):
         _reduce_natively(communicator, calls[0], inputs, outputs, op)
@@ -105,7 +111,9 @@ def _reduce(communicator: Communicator, calls: list[Call], inputs: list[Any], ou
 
     def staged(call: Call, entry: Any) -> Any:
         entry = _each(torch.clone if native else lambda tensor: _widen(tensor, ordered), entry)
-        return entry if call.factor is None else _each(lambda tensor: tensor.copy_(tensor * call.factor), entry)
+        return (
+            entry if call.factor is None else _each(lambda tensor: tensor.copy_(tensor * call.factor), entry)
+        )
 
     wide_inputs = list(map(staged, calls, inputs))
     wide_outputs = wide_inputs if outputs is inputs else list(map(staged, calls, outputs))
@@ -123,11 +131,19 @@ def _widen(tensor: Tensor, ordered: bool) -> Tensor:
     if tensor.dtype is torch.uint64:
         # Flipping the top bit makes signed comparison give the unsigned order.
         return tensor.view(torch.int64) ^ (_SIGN_BIT if ordered else 0)
-    wide = torch.complex64 if tensor.is_complex() else torch.float32 if tensor.is_floating_point() else torch.int64
+    wide = (
+        torch.complex64
+        if tensor.is_complex()
+        else torch.float32
+        if tensor.is_floating_point()
+        else torch.int64
+    )
     return tensor.to(torch.promote_types(wide, tensor.dtype) if tensor.itemsize >= 8 else wide, copy=True)
 
 
-def _reduce_natively(communicator: Communicator, call: Call, inputs: list[Any], outputs: list[Any], op: str) -> None:
+def _reduce_natively(
+    communicator: Communicator, call: Call, inputs: list[Any], outputs: list[Any], op: str
+) -> None:
     kind, root = call.signature[:2]
     if kind == "all_reduce":
         communicator.all_reduce(inputs, op)
@@ -156,7 +172,10 @@ def _all_reduce_sparse(communicator: Communicator, tensors: list[Tensor], name: 
         communicator.all_gather(outputs, list(map(_flat, pieces)))
         gathered.append([[flat.view(piece.shape) for flat, piece in zip(row, pieces)] for row in outputs])
     for tensor, indices, values in zip(tensors, *gathered):
-        pieces = [torch.sparse_coo_tensor(i, v, tensor.shape, check_invariants=False) for i, v in zip(indices, values)]
+        pieces = [
+            torch.sparse_coo_tensor(i, v, tensor.shape, check_invariants=False)
+            for i, v in zip(indices, values)
+        ]
         total = sum(pieces[1:], pieces[0]).coalesce()
         if name == "AVG":
             _divide([total.values()], len(tensors))

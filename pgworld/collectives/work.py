@@ -20,7 +20,14 @@ from pgworld.scheduler import Wait, current
 
 _KEYS = torch._C.DispatchKey
 _HIDDEN = torch._C.DispatchKeySet(_KEYS.ADInplaceOrView)
-for _key in ("Python", "PythonTLSSnapshot", "AutogradFunctionality", "AutogradOther", "AutocastCPU", "AutocastCUDA"):
+for _key in (
+    "Python",
+    "PythonTLSSnapshot",
+    "AutogradFunctionality",
+    "AutogradOther",
+    "AutocastCPU",
+    "AutocastCUDA",
+):
     _HIDDEN |= torch._C.DispatchKeySet(getattr(_KEYS, _key))
 unseen = partial(find("torch._C:_ExcludeDispatchKeyGuard"), _HIDDEN)
 """Inside this, operators escape dispatch modes, autograd and version counters, as a real backend's writes do."""

@@ -8,6 +8,10 @@ from typing import Any
 
 from pgworld.errors import UnsupportedError
 from pgworld.faults import Fault
+from pgworld.trace import Trace
+
+Sink = Callable[[int, str, str], None]
+"""Is given a rank, "stdout" or "stderr", and text that the rank wrote there."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Job:
     kwargs: dict[str, Any] = field(default_factory=dict)
     code: Sequence[CodeType] = ()
     """Run in order. The value of the last is the result."""
+    sink: Sink | None = None
 
 
 @dataclass
@@ -49,6 +54,9 @@ class Host(abc.ABC):
     @abc.abstractmethod
     def names(self) -> set[str]:
         """The variables that any rank has set."""
+
+    @abc.abstractmethod
+    def trace(self) -> Trace: ...
 
     def inject(self, faults: Sequence[Fault]) -> None:
         raise UnsupportedError("faults can be injected only with host='threads'")

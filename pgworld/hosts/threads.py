@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from pgworld.collectives import creation, deadlocks, races, reports
+from pgworld.collectives import creation, deadlocks, races, recording, reports
 from pgworld.collectives.backend import load_backend
 from pgworld.collectives.exchange import Exchange
 from pgworld.collectives.groups import members
@@ -15,6 +15,7 @@ from pgworld.errors import CollectiveError, Error, InjectedFault, RunTimeoutErro
 from pgworld.faults import Fault
 from pgworld.hosts.base import Host, Job, Outcome
 from pgworld.hosts.hooks import hooks
+from pgworld.isolation import output
 from pgworld.isolation.copies import Survey
 from pgworld.isolation.rank import RankState
 from pgworld.isolation.world_state import Isolation
@@ -23,6 +24,7 @@ from pgworld.rank_sets import format_ranks, group_ranks
 from pgworld.scheduler import Scheduler, Strand, Supervisor, Unwind, current, floor, stalls
 from pgworld.scheduler.threads import MainThread, runs_users_code
 from pgworld.source import format_stack
+from pgworld.trace import Trace
 
 _MOST_STACKS = 4
 
@@ -50,8 +52,10 @@ class ThreadHost(Host):
             undo.pop_all()
 
     def run(self, job: Job) -> Outcome:
-        with floor:
+        with floor, output.routed() if job.sink else contextlib.nullcontext():
             isolation, states = self.isolation, [self._ranks[rank] for rank in job.ranks]
+            isolation.sink = job.sink
+            self.exchange.runs += 1
             isolation.before_run()
             if job.function is None:
                 isolation.namespace.open()
@@ -79,7 +83,9 @@ class ThreadHost(Host):
         self.isolation.after_run()
         error, scheduler.failure = scheduler.failure, None
         if error is None and not self.exchange.faults.lost:
-            error = deadlocks.pending_mismatch(self.exchange) or races.dropped(self.exchange.endpoints.values())
+            error = deadlocks.pending_mismatch(self.exchange) or races.dropped(
+                self.exchange.endpoints.values()
+            )
         if error is not None or self.exchange.faults.lost:
             self._recover()
         if error is not None and error.__traceback__ is None and unwound:
@@ -109,6 +115,7 @@ class ThreadHost(Host):
                 self.isolation.start_rank(state)
             creation.provide_default_group(state.endpoint)
             self.isolation.start_job(state)
+            state.clock_origin = time.perf_counter()
             try:
                 strand.held = strand.interruptible_holds = 0
                 if strand.doomed:
@@ -143,7 +150,9 @@ class ThreadHost(Host):
 
     def timeout(self) -> RunTimeoutError:
         busy = sorted(self.scheduler.busy, key=lambda strand: strand.owner.rank)
-        stacks = {strand.owner.rank: format_stack(strand.frame()) or "  (waiting for its turn)\n" for strand in busy}
+        stacks = {
+            strand.owner.rank: format_stack(strand.frame()) or "  (waiting for its turn)\n" for strand in busy
+        }
         merged = group_ranks(stacks.items())
         parts = [f"{format_ranks(ranks)}:\n{stack}" for ranks, stack in merged[:_MOST_STACKS]]
         if rest := [rank for ranks, _ in merged[_MOST_STACKS:] for rank in ranks]:
@@ -160,7 +169,9 @@ class ThreadHost(Host):
     def get(self, name: str) -> dict[int, Any]:
         with floor:
             self.isolation.namespace.open()
-            self.isolation.bindings.prepare([], [compile(name, "<name>", "eval")] if name.isidentifier() else [], [])
+            self.isolation.bindings.prepare(
+                [], [compile(name, "<name>", "eval")] if name.isidentifier() else [], []
+            )
             self.isolation.namespace.refresh()
             found = {rank: self.isolation.namespace.variables(state) for rank, state in self._ranks.items()}
             return {rank: variables[name] for rank, variables in found.items() if name in variables}
@@ -183,6 +194,11 @@ class ThreadHost(Host):
         with floor:
             return {name for state in self._ranks.values() for name in self.isolation.namespace.own(state)}
 
+    def trace(self) -> Trace:
+        exchange = self.exchange
+        records = list(map(recording.to_record, exchange.calls))
+        return Trace(records, self.options.world_size, exchange.call_count - len(records), exchange.runs)
+
     def inject(self, faults: Sequence[Fault]) -> None:
         self.exchange.faults.plan(faults)
 
@@ -193,8 +209,11 @@ class ThreadHost(Host):
             last.callback(hooks.release)
             last.callback(self.backend.close)
             last.callback(self._end_threads)
-            exiting = [s for s in self._ranks.values() if s.exit_functions or any(map(_delays_exit, s.strands))]
+            exiting = [
+                s for s in self._ranks.values() if s.exit_functions or any(map(_delays_exit, s.strands))
+            ]
             if exiting:
+                self.isolation.sink = None
                 self.isolation.before_run()
                 self._supervise({state: partial(_exit, state) for state in exiting}, self.options.timeout)
 

@@ -36,7 +36,9 @@ class Bindings:
         self._copies: dict[RankState, dict[int, Any]] = {rank: {} for rank in isolation.ranks}
         self.largest_bytes = 0
 
-    def prepare(self, values: Sequence[Any], code: Sequence[CodeType], ranks: Sequence[RankState]) -> list[list[Any]]:
+    def prepare(
+        self, values: Sequence[Any], code: Sequence[CodeType], ranks: Sequence[RankState]
+    ) -> list[list[Any]]:
         """Bind what `values` and `code` can reach, and return each rank's version of `values`.
 
         The process's state is installed.
@@ -54,13 +56,17 @@ class Bindings:
         self._bind(reach)
 
         # An argument is copied afresh for each call, unless the same call also reaches it by name.
-        named = {key for place in in_this_run if place in self._bound for key in self._bound[place].survey.copied}
+        named = {
+            key for place in in_this_run if place in self._bound for key in self._bound[place].survey.copied
+        }
         versions = []
         for rank in ranks:
             copies = {key: self._copies[rank][key] for key in named & self._copies[rank].keys()}
             versions.append(
                 [
-                    self.copy(survey, copies, "an argument") if survey.owned or id(survey.root) in named else survey.root
+                    self.copy(survey, copies, "an argument")
+                    if survey.owned or id(survey.root) in named
+                    else survey.root
                     for survey in surveys
                 ]
             )
@@ -70,7 +76,9 @@ class Bindings:
         """During a run: bind what a module that ranks import for themselves can reach in shared ones."""
         if code is None:
             return
-        private = {id(vars(sys.modules[name])) for name in self._isolation.imports.private if name in sys.modules}
+        private = {
+            id(vars(sys.modules[name])) for name in self._isolation.imports.private if name in sys.modules
+        }
         private.add(id(self._isolation.namespace.shared))
         reach = Reach(skip=lambda place: place.key in self._bound or self._is_in(place, private))
         reach.code(code, None, package)
@@ -78,7 +86,10 @@ class Bindings:
         self._bind(reach)
 
     def _is_in(self, place: Place, scopes: set[int]) -> bool:
-        return id(place.holder) in scopes or getattr(place.holder, "__module__", None) in self._isolation.imports.private
+        return (
+            id(place.holder) in scopes
+            or getattr(place.holder, "__module__", None) in self._isolation.imports.private
+        )
 
     def _bind(self, reach: Reach) -> None:
         namespace, swapper = self._isolation.namespace, self._isolation.swapper
@@ -89,14 +100,24 @@ class Bindings:
             if binding is None or not survey.matches(binding.survey, inside_too=not in_namespace):
                 changed.append((place, survey))
                 if binding is not None and survey.root is binding.survey.root:
-                    self._forget(survey.copied.keys() - survey.owned.keys() if in_namespace else survey.copied.keys())
+                    self._forget(
+                        survey.copied.keys() - survey.owned.keys() if in_namespace else survey.copied.keys()
+                    )
 
-        copied = {key for place, survey in reach.places.values() if _is_copied(place, survey) for key in survey.copied}
+        copied = {
+            key
+            for place, survey in reach.places.values()
+            if _is_copied(place, survey)
+            for key in survey.copied
+        }
         for place, survey in changed:
             own = _is_copied(place, survey) or id(survey.root) in copied
             if not (own or place.key in reach.assigned or place.key in self._bound):
                 continue
-            values = [self.copy(survey, self._copies[rank], place.label) if own else survey.root for rank in self._copies]
+            values = [
+                self.copy(survey, self._copies[rank], place.label) if own else survey.root
+                for rank in self._copies
+            ]
             binding = self._bound.get(place.key)
             slot = binding.slot if binding else None
             if place.holder is namespace.shared:

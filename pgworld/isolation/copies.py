@@ -28,7 +28,15 @@ _CONTAINERS = (
     *(types.SimpleNamespace, argparse.Namespace, functools.partial, types.MethodType),
     *(torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.utils.data.Sampler, torch.amp.GradScaler),
 )
-_SHARED = (type, types.ModuleType, types.FunctionType, enum.Enum, threading.Thread, np.memmap, random.SystemRandom)
+_SHARED = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    enum.Enum,
+    threading.Thread,
+    np.memmap,
+    random.SystemRandom,
+)
 CACHED_FUNCTION = type(functools.cache(abs))
 
 
@@ -110,7 +118,9 @@ class Survey:
         """Whether nothing has changed. Changes inside tensors and modules count only with `inside_too`."""
         if self.root is not earlier.root or not _identical(self._outline, earlier._outline):
             return False
-        return not inside_too or (self._versions == earlier._versions and _identical(self._insides, earlier._insides))
+        return not inside_too or (
+            self._versions == earlier._versions and _identical(self._insides, earlier._insides)
+        )
 
     def copy(self, copies: dict[int, Any]) -> Any:
         """A copy of the root. `copies` maps ids to the copies that exist, and gains the new ones."""

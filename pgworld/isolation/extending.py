@@ -32,7 +32,11 @@ def own(
         path = holder if ":" in holder else ":".join(holder.rsplit(".", 1))
         declaration = slots.contents(path) if contents else slots.private(path, copy)
     elif isinstance(name, str) and hasattr(holder, name):
-        slot = slots.contents_slot(getattr(holder, name)) if contents else slots.attribute_slot(holder, name, copy)
+        slot = (
+            slots.contents_slot(getattr(holder, name))
+            if contents
+            else slots.attribute_slot(holder, name, copy)
+        )
         declaration = slots.fixed(slot)
     else:
         raise UsageError(

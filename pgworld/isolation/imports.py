@@ -115,7 +115,9 @@ def _find_and_load(original: Callable[..., ModuleType], name: str, *args: Any) -
 def _get_module_lock(original: Callable[[str], Any], name: str) -> Any:
     # With one lock for all ranks, a collective at import time would keep the others from reaching it.
     state = current_state()
-    return original(f"{name} on rank {state.token}" if state and name in state.isolation.imports.private else name)
+    return original(
+        f"{name} on rank {state.token}" if state and name in state.isolation.imports.private else name
+    )
 
 
 def install(patches: Patches) -> None:

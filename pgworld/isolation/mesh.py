@@ -12,7 +12,9 @@ _MESH = "torch.distributed.device_mesh:DeviceMesh"
 def _claim(mesh: Any) -> None:
     if state := current_state():
         mesh._thread_id = state.token
-        vars(mesh).pop("_hash", None)
+        if vars(mesh).get("_hash"):
+            mesh._hash = None
+            hash(mesh)
 
 
 def _then_claim(original: Callable[..., None], mesh: Any, *args: Any, **kwargs: Any) -> None:

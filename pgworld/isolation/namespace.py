@@ -85,7 +85,9 @@ class Namespace:
         """Before a run: pass on the shared names that ranks have not set for themselves."""
         if self._slot is None:
             return
-        lent = {name: copies for name, (was, copies) in self._lent.items() if self.shared.get(name, self) is was}
+        lent = {
+            name: copies for name, (was, copies) in self._lent.items() if self.shared.get(name, self) is was
+        }
         for index, rank in enumerate(self._isolation.ranks):
             own = self.own(rank)
             self._given[rank] = given = self.shared | {name: copies[index] for name, copies in lent.items()}

@@ -76,7 +76,9 @@ class Reach:
         if assigned:
             self.assigned.add(place.key)
 
-    def code(self, code: types.CodeType, scope: dict[str, Any] | None, package: str = "", cls: Any = None) -> None:
+    def code(
+        self, code: types.CodeType, scope: dict[str, Any] | None, package: str = "", cls: Any = None
+    ) -> None:
         """`scope` is the code's globals, or None if every rank has its own already."""
         usage = usage_of(code)
         self._names |= usage.names
@@ -137,7 +139,9 @@ class Reach:
             Place(cell, "cell_contents", f"{name} (used by {title})", local=True)
             for name, cell in zip(code.co_freevars, function.__closure__ or ())
         ]
-        if origin_of(code.co_filename) != Origin.USER and not self._is_home(function.__globals__.get("__name__")):
+        if origin_of(code.co_filename) != Origin.USER and not self._is_home(
+            function.__globals__.get("__name__")
+        ):
             # A library's wrapper, such as a decorator's, may lead to the user's function.
             self._pending += [inner for cell in cells if type(inner := cell.read()) is types.FunctionType]
             return

@@ -64,7 +64,9 @@ DECLARATIONS: list[Declaration] = [
     fixed(
         Slot(
             _C._get_deterministic_algorithms,
-            lambda on: _C._set_deterministic_algorithms(on, warn_only=_C._get_deterministic_algorithms_warn_only()),
+            lambda on: _C._set_deterministic_algorithms(
+                on, warn_only=_C._get_deterministic_algorithms_warn_only()
+            ),
         )
     ),
     fixed(
@@ -73,7 +75,17 @@ DECLARATIONS: list[Declaration] = [
             lambda only: _C._set_deterministic_algorithms(_C._get_deterministic_algorithms(), warn_only=only),
         )
     ),
-    fixed(Slot(torch.is_anomaly_enabled, lambda on: torch.set_anomaly_enabled(on, torch.is_anomaly_check_nan_enabled()))),
-    fixed(Slot(torch.is_anomaly_check_nan_enabled, lambda on: torch.set_anomaly_enabled(torch.is_anomaly_enabled(), on))),
+    fixed(
+        Slot(
+            torch.is_anomaly_enabled,
+            lambda on: torch.set_anomaly_enabled(on, torch.is_anomaly_check_nan_enabled()),
+        )
+    ),
+    fixed(
+        Slot(
+            torch.is_anomaly_check_nan_enabled,
+            lambda on: torch.set_anomaly_enabled(torch.is_anomaly_enabled(), on),
+        )
+    ),
     setting("torch.autograd.forward_ad:_current_level"),
 ]

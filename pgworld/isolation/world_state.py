@@ -15,6 +15,7 @@ from pgworld.isolation import (
     lifecycle,
     loggers,
     mesh,
+    output,
     profiling,
     torch_world,
 )
@@ -29,7 +30,18 @@ from pgworld.patching import Patches, is_imported
 
 
 def install(patches: Patches) -> None:
-    for kind in (torch_world, environment, imports, mesh, compiling, profiling, intra_op, lifecycle, loggers):
+    for kind in (
+        torch_world,
+        environment,
+        imports,
+        mesh,
+        compiling,
+        profiling,
+        intra_op,
+        lifecycle,
+        loggers,
+        output,
+    ):
         kind.install(patches)
 
 
@@ -42,6 +54,7 @@ class Isolation:
         self.ranks = [RankState(self, rank, make_world(rank)) for rank in options.running_ranks]
         self.process_threads = torch.get_num_threads()
         self.automatic_threads = options.threads is None
+        self.sink: Callable[[int, str, str], None] | None = None
         self.compiled: set[CodeType] = set()
         self.swapper = Swapper([rank.values for rank in self.ranks])
         self._claimed: set[Hashable] = set()

@@ -54,7 +54,9 @@ def only_paused(strand: Strand) -> bool:
 def waits_for_a_thread(strand: Strand) -> bool:
     """Whether only another thread of this process can wake the strand: no timer, file or child will."""
     call = _read(strand.native_id, "syscall").split()
-    return len(call) > 4 and call[0] == _FUTEX and bool(int(call[2], 16) & _FUTEX_PRIVATE) and call[4] == "0x0"
+    return (
+        len(call) > 4 and call[0] == _FUTEX and bool(int(call[2], 16) & _FUTEX_PRIVATE) and call[4] == "0x0"
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -26,6 +26,8 @@ class Owner:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.strands: list[Strand] = []
+        self.clock_origin = 0.0
+        """While the rank has the turn, `perf_counter()` less this is how long it has had it in this run."""
 
     def on_each_thread(self, errand: Callable[[], object]) -> None:
         """Run `errand` on each of the rank's threads before it goes on."""

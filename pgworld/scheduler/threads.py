@@ -95,13 +95,17 @@ def start_thread(original: Callable[[threading.Thread], None], thread: threading
     return None
 
 
-def join_thread(original: Callable[..., None], thread: threading.Thread, timeout: float | None = None) -> None:
+def join_thread(
+    original: Callable[..., None], thread: threading.Thread, timeout: float | None = None
+) -> None:
     joiner, strand = local.strand, vars(thread).get("_pgworld_strand")
     if joiner is None or joiner.held or strand is None or strand is joiner or strand.released:
         return original(thread, timeout)
     strand.joiners.append(joiner)
     subject = f"joins the thread {thread.name!r}"
-    if joiner.scheduler.wait_until(joiner, lambda: strand.state is State.DONE, Wait.THREADS, subject, timeout):
+    if joiner.scheduler.wait_until(
+        joiner, lambda: strand.state is State.DONE, Wait.THREADS, subject, timeout
+    ):
         with holding_turn():
             original(thread)
     elif joiner.released:

@@ -269,6 +269,7 @@ class Scheduler:
             del self._sleepers[strand]
 
     def _take_turn(self, strand: Strand, interruptible: bool = True) -> None:
+        left_at = time.perf_counter()
         strand.gate.acquire()
         self.cores.release(strand)
         if strand.released:
@@ -276,6 +277,8 @@ class Scheduler:
         elif strand.owner is not self._installed:
             self._installed = strand.owner
             self._install(strand.owner)
+        if strand.main:
+            strand.owner.clock_origin += time.perf_counter() - left_at
         while strand.errands:
             strand.errands.pop()()
         if strand.doomed and interruptible:

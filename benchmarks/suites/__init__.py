@@ -1,0 +1,1 @@
+"""Each module is a suite. Its `rows()` yields `benchmarks.harness.Row`s."""

@@ -1,0 +1,71 @@
+"""Turns calls into the trace's records."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pgworld.collectives.call import Call, each_tensor
+from pgworld.collectives.work import unseen
+from pgworld.errors import UnsupportedError
+from pgworld.isolation.rank import current_state
+from pgworld.trace.records import Record
+
+MOST_KEPT_ELEMENTS = 4096
+
+
+def to_record(call: Call) -> Record:
+    if call.record is not None:
+        return call.record
+    _, root, reduce_op, _, inputs, outputs = call.signature
+    group = call.member.group
+    sent = [] if call.op == "recv" else list(each_tensor(inputs))
+    received = [] if call.op == "send" else list(each_tensor(outputs))
+    dtype, shape, _ = next(iter(sent or received), (None, None, None))
+    record = Record(
+        *(call.rank, call.op, group.name, group.ranks, call.sequence_number),
+        *(
+            shape and tuple(shape),
+            dtype and str(dtype).removeprefix("torch."),
+            _sizes(sent),
+            _sizes(received),
+        ),
+        *(reduce_op, _global(group.ranks, root), _global(group.ranks, call.peer), call.tag),
+        *(call.site.file, call.site.line or None, call.run),
+        *(call.busy_before, call.busy_before_wait, call.issued_at, call.before, call.after),
+    )
+    if call.settled:
+        call.record = record
+    return record
+
+
+def _global(ranks: Sequence[int], place: int | None) -> int | None:
+    return None if place is None else ranks[place]
+
+
+def _sizes(specs: list[Any]) -> tuple[int, ...]:
+    return tuple(shape.numel() * dtype.itemsize for dtype, shape, _ in specs)
+
+
+def copies_of(entries: list[Any]) -> list[Any] | None:
+    """For `trace_data`. None if the tensors are too large to keep."""
+    tensors = list(each_tensor(entries))
+    if sum(tensor.numel() for tensor in tensors) > MOST_KEPT_ELEMENTS:
+        return None
+    with unseen():
+        return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Record]]:
+    """Inside a rank: the list holds a record of each call that the rank made in the block, once it ends."""
+    state = current_state()
+    if state is None:
+        raise UnsupportedError("calls can be recorded only inside a rank")
+    calls: list[Call] = []
+    records: list[Record] = []
+    state.endpoint.recorders.append(calls)
+    try:
+        yield records
+    finally:
+        state.endpoint.recorders[:] = [other for other in state.endpoint.recorders if other is not calls]
+        records += map(to_record, calls)
