@@ -23,45 +23,63 @@ class Communicator(abc.ABC):
     contiguous, and those that correspond have one shape and dtype. An input shares no memory with an output,
     except that `all_gather_single`'s may be its own part of its output. `op` is `SUM`, `PRODUCT`, `MIN`,
     `MAX`, `BAND`, `BOR` or `BXOR`; pgworld expresses `AVG` and `PREMUL_SUM` through `SUM`.
+
+    Only `all_reduce` and `transfer` must be written. The rest are expressed through those two, so override
+    what the library has, and call `super()` for a form that it lacks, such as uneven sizes.
     """
 
+    devices: "Sequence[torch.device] | None" = None
+    """Where each member's tensors must be, if that matters. pgworld copies others there and back."""
+
     def reduces(self, dtype: "torch.dtype", op: str) -> bool:
-        """If not, pgworld converts the tensors to float32 or int64 and back."""
+        """If not, pgworld converts the tensors to float32, float64 or int64 and back."""
+        return True
+
+    def carries(self, dtype: "torch.dtype") -> bool:
+        """Asked for operations that do not reduce. If not, pgworld passes the tensors' bytes as uint8."""
         return True
 
     @abc.abstractmethod
     def all_reduce(self, tensors: "list[Tensor]", op: str) -> None: ...
 
     @abc.abstractmethod
+    def transfer(self, output: "Tensor", destination: int, input: "Tensor", source: int) -> None:
+        """A send and the receive that it matched. The two ranks differ."""
+
     def reduce(self, tensors: "list[Tensor]", op: str, root: int) -> None:
         """Only the root's tensor may change."""
+        self.all_reduce(spare_all_but(root, tensors), op)
 
-    @abc.abstractmethod
-    def broadcast(self, tensors: "list[Tensor]", root: int) -> None: ...
+    def broadcast(self, tensors: "list[Tensor]", root: int) -> None:
+        for rank, tensor in enumerate(tensors):
+            deliver(self, tensor, rank, tensors[root], root)
 
-    @abc.abstractmethod
     def all_gather(self, outputs: "list[list[Tensor]]", inputs: "list[Tensor]") -> None:
         """`outputs[j][i]` receives `inputs[i]`. Sizes may differ by `i`."""
+        for rank, targets in enumerate(zip(*outputs)):
+            targets[rank].copy_(inputs[rank])
+            self.broadcast(list(targets), rank)
 
-    @abc.abstractmethod
     def reduce_scatter(self, outputs: "list[Tensor]", inputs: "list[list[Tensor]]", op: str) -> None:
         """`outputs[j]` receives the reduction over `i` of `inputs[i][j]`. Sizes may differ by `j`."""
+        for rank, sources in enumerate(map(list, zip(*inputs))):
+            sources[rank] = outputs[rank].copy_(sources[rank])
+            self.reduce(sources, op, rank)
 
-    @abc.abstractmethod
     def gather(self, outputs: "list[Tensor]", inputs: "list[Tensor]", root: int) -> None:
-        """The root's `outputs[i]` receives `inputs[i]`."""
+        """The root's `outputs[i]` receives `inputs[i]`. Sizes may differ."""
+        for rank, input in enumerate(inputs):
+            deliver(self, outputs[rank], root, input, rank)
 
-    @abc.abstractmethod
     def scatter(self, outputs: "list[Tensor]", inputs: "list[Tensor]", root: int) -> None:
-        """`outputs[j]` receives the root's `inputs[j]`."""
+        """`outputs[j]` receives the root's `inputs[j]`. Sizes may differ."""
+        for rank, output in enumerate(outputs):
+            deliver(self, output, rank, inputs[rank], root)
 
-    @abc.abstractmethod
     def all_to_all(self, outputs: "list[list[Tensor]]", inputs: "list[list[Tensor]]") -> None:
         """`outputs[j][i]` receives `inputs[i][j]`. Sizes may differ."""
-
-    @abc.abstractmethod
-    def transfer(self, output: "Tensor", destination: int, input: "Tensor", source: int) -> None:
-        """A send and the receive that it matched."""
+        for rank, sources in enumerate(inputs):
+            self.scatter([row[rank] for row in outputs], sources, rank)
 
     def all_gather_single(self, outputs: "list[Tensor]", inputs: "list[Tensor]") -> None:
         """`all_gather` into one flat tensor for each rank."""
@@ -76,6 +94,21 @@ class Communicator(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """The group has been destroyed, or the world closed."""
+
+
+def deliver(
+    communicator: Communicator, output: "Tensor", destination: int, input: "Tensor", source: int
+) -> None:
+    """`transfer`, except that what a rank sends to itself is only copied."""
+    if destination != source:
+        communicator.transfer(output, destination, input, source)
+    elif output is not input:
+        output.copy_(input)
+
+
+def spare_all_but(root: int, tensors: "list[Tensor]") -> "list[Tensor]":
+    """Copies in place of the other ranks' tensors, for an operation that would write to them."""
+    return [tensor if rank == root else tensor.clone() for rank, tensor in enumerate(tensors)]
 
 
 class Backend(abc.ABC):

@@ -1,15 +1,16 @@
 """Hands a round to a backend, in the few forms that the backend protocol promises."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pgworld.collectives.backend import Communicator
+from pgworld.collectives.backend import Communicator, deliver
 from pgworld.collectives.call import Call, each_tensor
 from pgworld.collectives.groups import Round
 from pgworld.collectives.work import unseen
+from pgworld.errors import UnsupportedError
 from pgworld.patching import find
 
 _storage_of = find("torch._C:_storage_id")
@@ -28,7 +29,7 @@ def move(communicator: Communicator, round: Round) -> None:
             outputs = inputs if first.outputs is first.inputs else [call.outputs[part] for call in calls]
             if first.signature.device.startswith("sparse"):
                 _all_reduce_sparse(communicator, inputs, first.signature.reduce_op)
-            elif round.plain:
+            elif round.plain and (communicator.devices is None or _in_place(communicator.devices, calls)):
                 _move_dense(communicator, calls, inputs, outputs)
             else:
                 _move_through_flat(communicator, calls, inputs, outputs)
@@ -43,16 +44,38 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 1 and tensor.is_contiguous() else tensor.contiguous().view(-1)
 
 
+def _in_place(devices: Sequence[torch.device], calls: list[Call]) -> bool:
+    return all(tensor.device == devices[call.member.rank] for call in calls for tensor in call.tensors())
+
+
 def _move_through_flat(
     communicator: Communicator, calls: list[Call], inputs: list[Any], outputs: list[Any]
 ) -> None:
-    flat_inputs = [_each(_flat, entry) for entry in inputs]
-    flat_outputs = flat_inputs if outputs is inputs else [_each(_flat, entry) for entry in outputs]
+    def staged(call: Call, entry: Any) -> Any:
+        entry, devices = _each(_flat, entry), communicator.devices
+        return entry if devices is None else _each(lambda tensor: tensor.to(devices[call.member.rank]), entry)
+
+    flat_inputs = list(map(staged, calls, inputs))
+    flat_outputs = flat_inputs if outputs is inputs else list(map(staged, calls, outputs))
     _move_dense(communicator, calls, flat_inputs, flat_outputs)
     for call, entry, flat_entry in zip(calls, outputs, flat_outputs):
         for tensor, flat in zip(each_tensor([entry]), each_tensor([flat_entry])):
-            if not tensor.is_contiguous() and call.writes:
+            if (not tensor.is_contiguous() or tensor.device != flat.device) and call.writes:
                 tensor.copy_(flat.view(tensor.shape))
+
+
+def _viewed(view: Callable[[Tensor], Tensor], inputs: list[Any], outputs: list[Any]) -> tuple[Any, Any]:
+    viewed = [_each(view, entry) for entry in inputs]
+    return viewed, viewed if outputs is inputs else [_each(view, entry) for entry in outputs]
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    # A tensor of one element or none counts as contiguous whatever its stride, but `view` wants a stride of 1.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _carried(communicator: Communicator, inputs: list[Any]) -> bool:
+    return communicator.carries(next(each_tensor(inputs)).dtype)
 
 
 def _apart(call: Call, input: Any, output: Any) -> Any:
@@ -79,8 +102,10 @@ def _move_dense(communicator: Communicator, calls: list[Call], inputs: list[Any]
     if outputs is not inputs:
         inputs = list(map(_apart, calls, inputs, outputs))
     if reduce_op is not None:
-        _reduce(communicator, calls, inputs, outputs, reduce_op)
-    elif kind == "all_gather":
+        return _reduce(communicator, calls, inputs, outputs, reduce_op)
+    if not _carried(communicator, inputs):
+        inputs, outputs = _viewed(_as_bytes, inputs, outputs)
+    if kind == "all_gather":
         if any(type(entry) is list for entry in outputs):
             communicator.all_gather([_blocks(entry, len(calls)) for entry in outputs], inputs)
         else:
@@ -94,7 +119,8 @@ def _move_dense(communicator: Communicator, calls: list[Call], inputs: list[Any]
     elif kind == "all_to_all":
         communicator.all_to_all(outputs, inputs)
     else:
-        communicator.transfer(outputs[1], calls[1].member.rank, inputs[0], first.member.rank)
+        deliver(communicator, outputs[1], calls[1].member.rank, inputs[0], first.member.rank)
+    return None
 
 
 def _reduce(
@@ -107,6 +133,9 @@ def _reduce(
             _divide([output for call, output in zip(calls, outputs) if call.writes], len(calls))
         return
     native = communicator.reduces(outputs[0].dtype, op)
+    in_halves = outputs[0].is_complex() and not native
+    if in_halves and op != "SUM":
+        raise UnsupportedError(f"this backend cannot reduce {outputs[0].dtype} with ReduceOp.{name}")
     ordered = op in ("MIN", "MAX")
 
     def staged(call: Call, entry: Any) -> Any:
@@ -117,7 +146,8 @@ def _reduce(
 
     wide_inputs = list(map(staged, calls, inputs))
     wide_outputs = wide_inputs if outputs is inputs else list(map(staged, calls, outputs))
-    _reduce_natively(communicator, calls[0], wide_inputs, wide_outputs, op)
+    operands = _viewed(_as_real, wide_inputs, wide_outputs) if in_halves else (wide_inputs, wide_outputs)
+    _reduce_natively(communicator, calls[0], *operands, op)
     for call, output, wide in zip(calls, outputs, wide_outputs):
         if call.writes:
             if name == "AVG":
@@ -125,6 +155,10 @@ def _reduce(
             if output.dtype is torch.uint64 and not native:
                 wide = (wide ^ _SIGN_BIT if ordered else wide).view(torch.uint64)
             output.copy_(wide)
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor).view(-1)
 
 
 def _widen(tensor: Tensor, ordered: bool) -> Tensor:
@@ -168,8 +202,13 @@ def _all_reduce_sparse(communicator: Communicator, tensors: list[Tensor], name: 
     parts = [tensor.coalesce() for tensor in tensors]
     gathered = []
     for pieces in ([part.indices() for part in parts], [part.values() for part in parts]):
-        outputs = [[piece.new_zeros(piece.numel()) for piece in pieces] for _ in pieces]
-        communicator.all_gather(outputs, list(map(_flat, pieces)))
+        devices = communicator.devices or [piece.device for piece in pieces]
+        inputs = [_flat(piece).to(device) for piece, device in zip(pieces, devices)]
+        outputs = [[own.new_zeros(input.shape) for input in inputs] for own in inputs]
+        sent, received = (
+            (inputs, outputs) if _carried(communicator, inputs) else _viewed(_as_bytes, inputs, outputs)
+        )
+        communicator.all_gather(received, sent)
         gathered.append([[flat.view(piece.shape) for flat, piece in zip(row, pieces)] for row in outputs])
     for tensor, indices, values in zip(tensors, *gathered):
         pieces = [
@@ -179,4 +218,4 @@ def _all_reduce_sparse(communicator: Communicator, tensors: list[Tensor], name: 
         total = sum(pieces[1:], pieces[0]).coalesce()
         if name == "AVG":
             _divide([total.values()], len(tensors))
-        tensor.copy_(total)
+        tensor.copy_(total.to(tensor.device))
