@@ -1,0 +1,139 @@
+"""Shows what went wrong on the ranks, and lets `%debug` look into it."""
+
+import re
+import sys
+import traceback
+from collections.abc import Callable, Hashable
+from functools import partial
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from pgworld.errors import CollectiveError
+from pgworld.patching import Patches
+from pgworld.rank_sets import format_ranks, group_ranks
+from pgworld.source import Origin, origin_of
+
+if TYPE_CHECKING:
+    from pgworld.notebook.world import NotebookWorld
+
+_MOST_TRACEBACKS = 8
+_MOST_MESSAGES = 8
+_WORLDS_NOTE = re.compile(r"raised on ranks? \d|ranks? \d\S* (\(\d+ in all\) )?raised ")
+
+
+class Tracebacks:
+    """IPython would show the frames of the magic above the rank's, and only one rank's failure."""
+
+    def __init__(self, shell: Any, patches: Patches) -> None:
+        self._shell = shell
+        self._error: BaseException | None = None
+        self._frames: TracebackType | None = None
+        self._failures: dict[int, BaseException] = {}
+        self._world: NotebookWorld | None = None
+        self._rank: int | None = None
+        patches.set(shell, "showtraceback", partial(self._show, shell.showtraceback))
+        patches.set(shell.InteractiveTB, "debugger", partial(self._debug, shell.InteractiveTB.debugger))
+
+    def expect(self, error: BaseException, world: "NotebookWorld") -> None:
+        """`error` has ended a cell on the ranks, and is on its way to IPython."""
+        self._error, self._world = error, world
+        self._frames = _ranks_frames(error)
+        failed = [rank for rank, failure in world.failures.items() if failure is error]
+        self._failures = world.failures if failed else {}
+        self._rank = next(iter(failed or getattr(error, "ranks", ())), world.options.running_ranks[0])
+
+    def forget(self) -> None:
+        self._error = self._frames = self._world = None
+        self._failures = {}
+
+    def _show(self, original: Callable[..., None], exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+        error = (exc_tuple or sys.exc_info())[1] or getattr(sys, "last_value", None)
+        if error is None or error is not self._error:
+            return original(exc_tuple, *args, **kwargs)
+        error.__traceback__ = self._frames
+        text = self._describe_failures() if self._failures else self._describe(error)
+        # What `%debug` and `%tb` go by.
+        vars(sys).update(last_type=type(error), last_value=error, last_traceback=self._frames, last_exc=error)
+        self._shell.InteractiveTB.tb = self._frames
+        self._shell._showtraceback(type(error), error, text)
+        self._shell.debugger()
+        return None
+
+    def _describe_failures(self) -> list[str]:
+        text: list[str] = []
+        distinct = group_ranks(self._failures.items(), _place)
+        distinct.sort(key=lambda group: self._rank not in group[0])
+        for ranks, _ in distinct[:_MOST_TRACEBACKS]:
+            (alike, failure), *others = group_ranks(
+                ((rank, self._failures[rank]) for rank in ranks), _message
+            )
+            notes = [f"raised on {format_ranks(alike)}"]
+            notes += [
+                f"{format_ranks(some)} raised {_message(other)}" for some, other in others[:_MOST_MESSAGES]
+            ]
+            notes += _rest(others[_MOST_MESSAGES:])
+            text += self._describe(failure, notes)
+        return text + _rest(distinct[_MOST_TRACEBACKS:])
+
+    def _describe(self, error: BaseException, notes: list[str] | None = None) -> list[str]:
+        before = getattr(error, "__notes__", [])
+        if notes:
+            error.__notes__ = notes + [note for note in before if not _WORLDS_NOTE.match(note)]
+        try:
+            frames = error.__traceback__
+            if isinstance(error, BaseExceptionGroup):
+                return ["".join(traceback.format_exception(error))]
+            if isinstance(error, SyntaxError):
+                stack = traceback.extract_tb(frames)
+                return self._shell.SyntaxTB.structured_traceback(type(error), error, stack)
+            return self._shell.InteractiveTB.structured_traceback(type(error), error, frames, tb_offset=0)
+        finally:
+            if notes:
+                error.__notes__ = before
+
+    def _debug(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """A frame's globals are its rank's variables only while that rank runs, so the debugger runs there."""
+        world, open_debugger = self._world, partial(original, *args, **kwargs)
+        ours = self._frames is not None and getattr(sys, "last_value", None) is self._error
+        if ours and world and not world.closed and world.options.host == "threads" and self._rank is not None:
+            world.debug(self._rank, open_debugger)
+        else:
+            open_debugger()
+
+
+def _ranks_frames(error: BaseException) -> TracebackType | None:
+    """The traceback below the call into the world."""
+    entries: list[TracebackType] = []
+    entry = error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    origins = [origin_of(entry.tb_frame.f_code.co_filename) for entry in entries]
+    start = next((i for i, origin in enumerate(origins) if origin == Origin.USER), len(entries))
+    end = len(entries)
+    if isinstance(error, CollectiveError | KeyboardInterrupt):
+        # The fault lies in the user's call, and torch's frames beneath it would only bury the report.
+        end = max((i + 1 for i, origin in enumerate(origins) if origin < Origin.FRAMEWORK), default=0)
+    frames = None
+    for kept in reversed(entries[start:end]):
+        frames = TracebackType(frames, kept.tb_frame, kept.tb_lasti, kept.tb_lineno)
+    return frames
+
+
+def _place(error: BaseException) -> Hashable:
+    return type(error), *(
+        (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
+    )
+
+
+def _message(error: BaseException) -> str:
+    return (
+        traceback.format_exception_only(error)[0].rstrip()
+        if not isinstance(error, SyntaxError)
+        else repr(error)
+    )
+
+
+def _rest(groups: list[tuple[list[int], BaseException]]) -> list[str]:
+    ranks = [rank for some, _ in groups for rank in some]
+    return [f"{format_ranks(ranks)} failed too; `world.failures` has each rank's exception"] if ranks else []

@@ -1,0 +1,99 @@
+"""The `world` of a notebook."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from pgworld.notebook import figures, prompts
+from pgworld.notebook.front_end import Clear, Display, Item, front_end_of
+from pgworld.notebook.output import RunOutput
+from pgworld.patching import Patches
+from pgworld.per_rank import PerRank
+from pgworld.scheduler import current
+from pgworld.world import Ranks, World
+
+_CELL_VARIABLES = ("parent_header", "shell_parent", "shell_parent_ident")
+
+
+class NotebookWorld(World):
+    """Its ranks read the notebook's names, and their output goes to whichever cell is running."""
+
+    def __init__(self, shell: Any, world_size: int, **options: Any) -> None:
+        self._shell = shell
+        figures.keep_apart()
+        # Ranks copy the context. With ipykernel's part of it, they would speak for this cell for ever.
+        context = contextvars.Context()
+        for variable, value in contextvars.copy_context().items():
+            if variable.name not in _CELL_VARIABLES:
+                context.run(variable.set, value)
+        context.run(super().__init__, world_size, namespace=shell.user_ns, **options)
+
+    def run_on(
+        self, ranks: Ranks, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> PerRank[Any]:
+        with self._showing_output(ranks := self._choose(ranks)):
+            return super().run_on(ranks, function, *args, **kwargs)
+
+    def exec(self, source: str, *, ranks: Ranks = None, filename: str | None = None) -> PerRank[Any]:
+        with self._showing_output(ranks := self._choose(ranks)):
+            return super().exec(source, ranks=ranks, filename=filename)
+
+    def debug(self, rank: int, open_debugger: Callable[[], object]) -> None:
+        context = contextvars.copy_context()
+
+        def converse() -> None:
+            with prompts.at_prompt():
+                context.run(open_debugger)
+
+        print(f"On rank {rank}:", flush=True)
+        self._run_unseen([rank], converse)
+
+    def _run_unseen(self, ranks: list[int], function: Callable[[], object]) -> None:
+        """A run of the notebook's own, after which the user's last one can still be looked into."""
+        failures = self.failures
+        try:
+            super().run_on(ranks, function)
+        finally:
+            self.failures = failures
+
+    @contextlib.contextmanager
+    def _showing_output(self, ranks: list[int]) -> Iterator[None]:
+        if self.output is not None:  # The user's own sink, or a call from a rank, which is refused.
+            yield
+            return
+        output, patches = RunOutput(front_end_of(self._shell), len(ranks)), Patches()
+        try:
+            patches.on_undo(output.close)
+            patches.set(self, "output", output.write)
+            # Ranks that take turns inside `%%capture` would not put this back in the right order.
+            patches.on_undo(partial(setattr, self._shell, "display_pub", self._shell.display_pub))
+            _divert(patches, self._shell.display_pub, "publish", _display, output)
+            _divert(patches, self._shell.display_pub, "clear_output", Clear, output)
+            prompts.install(patches, output)
+            try:
+                yield
+            finally:
+                if figures.any_open() and not self.closed:
+                    self._run_unseen(ranks, figures.show_open)
+        finally:
+            patches.undo()
+
+
+def _display(data: Any, metadata: Any = None, *_: Any, transient: Any = None, **more: Any) -> Display:
+    return Display(data, metadata, transient, more.get("update", False))
+
+
+def _divert(
+    patches: Patches, publisher: Any, name: str, read: Callable[..., Item], output: RunOutput
+) -> None:
+    original = getattr(publisher, name)
+
+    def diverted(*args: Any, **kwargs: Any) -> None:
+        if strand := current():
+            output.add(strand.owner.rank, read(*args, **kwargs))
+        else:
+            original(*args, **kwargs)
+
+    patches.set(publisher, name, diverted)
