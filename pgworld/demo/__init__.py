@@ -1,0 +1,1 @@
+"""A small GPT, trained under FSDP2 and tensor parallelism."""
