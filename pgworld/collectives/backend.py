@@ -4,7 +4,7 @@ import abc
 import functools
 from collections.abc import Sequence
 from importlib import metadata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pgworld.errors import UnsupportedError, UsageError
 
@@ -28,6 +28,7 @@ class Communicator(abc.ABC):
     what the library has, and call `super()` for a form that it lacks, such as uneven sizes.
     """
 
+    moves_data: Literal[True] = True
     devices: "Sequence[torch.device] | None" = None
     """Where each member's tensors must be, if that matters. pgworld copies others there and back."""
 
@@ -111,6 +112,32 @@ def spare_all_but(root: int, tensors: "list[Tensor]") -> "list[Tensor]":
     return [tensor if rank == root else tensor.clone() for rank, tensor in enumerate(tensors)]
 
 
+class Part(NamedTuple):
+    """What one rank passed to an operation. Each side is a tensor, a list with one for each member, or None."""
+
+    rank: int
+    input: Any
+    output: Any
+
+
+class StandIn(abc.ABC):
+    """Takes a communicator's place in a backend that moves no data, so that some members may be absent."""
+
+    moves_data: Literal[False] = False
+
+    @abc.abstractmethod
+    def fill(self, kind: str, source: int | None, parts: list[Part], content: str) -> None:
+        """Leave something in the outputs. Tensors are as the program passed them, so they may be strided.
+
+        `parts` has the members that run. `source` is the root, or the sender if `kind` is "message".
+        `content` is "objects" inside an object collective, "replicas" where DDP or FSDP broadcasts what every
+        rank has already, and otherwise "data".
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """The group has been destroyed, or the world closed."""
+
+
 class Backend(abc.ABC):
     """One for each world. Register a subclass in the `pgworld.backends` entry-point group."""
 
@@ -124,7 +151,7 @@ class Backend(abc.ABC):
         raise UnsupportedError(f"the {options.backend_name} backend works only with host='threads'")
 
     @abc.abstractmethod
-    def connect(self, ranks: Sequence[int]) -> Communicator:
+    def connect(self, ranks: Sequence[int]) -> Communicator | StandIn:
         """Called when the group of these global ranks first communicates."""
 
     def close(self) -> None:  # noqa: B027

@@ -4,6 +4,7 @@ That is beneath torch's dispatch modes, so CommDebugMode, FakeTensorMode and the
 see in a process. The override is process-wide; groups that are not pgworld's go on to torch's own kernel.
 """
 
+import functools
 import sys
 import warnings
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pgworld.collectives import work
+from pgworld.collectives import fake_tensors, work
 from pgworld.collectives.call import Call, each_tensor
 from pgworld.collectives.groups import Member, members
 from pgworld.errors import UnsupportedError, UsageError
@@ -174,15 +175,14 @@ _BUILDERS: dict[str, Build] = {
 _SINCE_2_16 = {"gather_into_tensor_"}
 
 
-def _kernel(operator: Any, key: str, build: Build) -> Callable[..., Any]:
+def _kernel(operator: Any, device: str, build: Build, foreign: Callable[..., Any]) -> Callable[..., Any]:
+    """`foreign` is called for a group that is not pgworld's."""
     names = [argument.name for argument in operator._schema.arguments]
     group_at = names.index("process_group")
     # Trailing arguments that equal their defaults are left out, and `async_op` defaults to true.
     async_at = names.index("async_op") if "async_op" in names else len(names)
     returns = len(operator._schema.returns)
-    device, unbox = _DEVICES[key], dist.ProcessGroup.unbox
-    torchs_own = torch.library.get_kernel(operator, key)
-    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    unbox = dist.ProcessGroup.unbox
 
     def kernel(*arguments: Any) -> Any:
         group = unbox(arguments[group_at])
@@ -190,7 +190,7 @@ def _kernel(operator: Any, key: str, build: Build) -> Callable[..., Any]:
         if member is None:
             if group in members:
                 raise UsageError("this process group has been destroyed")
-            return torchs_own.call_boxed(keys, *arguments)
+            return foreign(*arguments)
         call = build(member, device, *arguments)
         if returns and (len(arguments) <= async_at or arguments[async_at]):
             boxed = work.start(call, arguments[0])
@@ -203,6 +203,19 @@ def _kernel(operator: Any, key: str, build: Build) -> Callable[..., Any]:
     return kernel
 
 
+@functools.cache
+def _kernel_for_fake_tensors(operator: Any, device: str) -> Callable[..., Any] | None:
+    build = _BUILDERS.get(operator.overloadpacket.__name__)
+
+    def shapes_only(member: Member, device: str, *arguments: Any) -> Call:
+        assert build is not None
+        call = build(member, device, *fake_tensors.outlines(arguments))
+        call.inputs = call.outputs = []
+        return call
+
+    return build and _kernel(operator, device, shapes_only, lambda *_: NotImplemented)
+
+
 def install(patches: Patches) -> None:
     library = torch.library.Library("c10d", "IMPL")
     patches.on_undo(library._destroy)
@@ -212,6 +225,9 @@ def install(patches: Patches) -> None:
             if name in _SINCE_2_16 and not hasattr(torch.ops.c10d, name):
                 continue
             operator = find(f"torch:ops.c10d.{name}.default")
-            for key in _DEVICES:
-                if operator.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, key)):
-                    library.impl(name, _kernel(operator, key, build), key, allow_override=True)
+            for key, device in _DEVICES.items():
+                if operator.has_kernel_for_dispatch_key(dispatch_key := getattr(torch._C.DispatchKey, key)):
+                    torchs_own = torch.library.get_kernel(operator, key).call_boxed
+                    foreign = functools.partial(torchs_own, torch._C.DispatchKeySet(dispatch_key))
+                    library.impl(name, _kernel(operator, device, build, foreign), key, allow_override=True)
+    fake_tensors.install(patches, _kernel_for_fake_tensors)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pgworld.collectives.backend import Communicator, deliver
+from pgworld.collectives import standing_in
+from pgworld.collectives.backend import Communicator, StandIn, deliver
 from pgworld.collectives.call import Call, each_tensor
 from pgworld.collectives.groups import Round
 from pgworld.collectives.work import unseen
@@ -18,9 +19,12 @@ _without_overrides = find("torch._C:DisableTorchFunction")
 _SIGN_BIT = torch.iinfo(torch.int64).min
 
 
-def move(communicator: Communicator, round: Round) -> None:
+def move(communicator: Communicator | StandIn, round: Round) -> None:
     calls = round.calls
     first = calls[0]
+    if not communicator.moves_data:
+        with unseen(), _without_overrides():
+            return standing_in.fill(communicator, calls)
     if not first.inputs:
         return communicator.barrier()
     with unseen(), _without_overrides():
