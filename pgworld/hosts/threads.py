@@ -87,7 +87,8 @@ class ThreadHost(Host):
                 self.exchange.endpoints.values()
             )
         if error is not None or self.exchange.faults.lost:
-            self._recover()
+            self.exchange.recover()
+            self.isolation.after_failure()
         if error is not None and error.__traceback__ is None and unwound:
             # Show where a rank was, and let a debugger open that frame.
             culprit = next((rank for rank in getattr(error, "ranks", ()) if rank in unwound), min(unwound))
@@ -134,14 +135,6 @@ class ThreadHost(Host):
             else:
                 outcome.failures[state.rank] = error
                 self.scheduler.fail(error, at_once=False)
-
-    def _recover(self) -> None:
-        self.exchange.recover()
-        worlds = [state.torch_world for state in self._ranks.values()]
-        count = max(world.group_count for world in worlds)
-        for world in worlds:
-            world.group_count = count if world.default_pg is not None else 0
-            world.pg_coalesce_state.clear()
 
     # What the supervisor asks for.
 

@@ -50,11 +50,6 @@ class Imports:
                 self._isolation.bindings.extend(spec.loader.get_code(name), spec.parent)
         return load()
 
-    def set_main(self, module: ModuleType) -> None:
-        """Give the calling rank a `__main__` of its own."""
-        self._isolation.claim("__main__", lambda: [item_slot(sys.modules, "__main__")])
-        sys.modules["__main__"] = module
-
     def _private_spec(self, name: str) -> Any:
         top, parent = name.partition(".")[0], name.rpartition(".")[0]
         chosen = f"{name}.".startswith(self._private_packages)

@@ -1,6 +1,7 @@
 """A rank, as far as what it owns."""
 
 import itertools
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -30,6 +31,8 @@ class RankState(Owner):
         self.intra_op_threads = 1
         self.signal_handlers: dict[int, Any] = {}
         self.exit_functions: list[Callable[[], object]] = []
+        self.parallel_models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.repairs: list[tuple[weakref.ref[Any], Callable[[Any], None]]] = []
         self.compile_settings: dict[int, Any] = {}
 
     def enter_thread(self) -> None:

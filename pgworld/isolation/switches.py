@@ -1,10 +1,13 @@
 """torch's process-wide switches that live in C++."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from pgworld.isolation.rank import current_state
 from pgworld.isolation.slots import Declaration, Slot, fixed, setting, switch
+from pgworld.patching import Patches
 
 _C = torch._C
 _PLAIN = (
@@ -55,12 +58,29 @@ def _write_precision(precision: tuple[Any, ...]) -> None:
             _C._set_fp32_precision_setter(*place, value)
 
 
+def _set_precision(original: Callable[..., None], *args: Any) -> None:
+    """Reading these takes as long as all other switches together, so they are swapped only once one is set."""
+    if state := current_state():
+        state.isolation.claim("precision", lambda: [Slot(_read_precision, _write_precision)])
+    original(*args)
+
+
+def install(patches: Patches) -> None:
+    for name in (
+        "float32_matmul_precision",
+        "fp32_precision_setter",
+        "cublas_allow_tf32",
+        "cudnn_allow_tf32",
+    ):
+        patches.wrap(f"torch._C:_set_{name}", _set_precision)
+    patches.set(vars(type(torch.backends.cudnn))["allow_tf32"], "setter", _C._set_cudnn_allow_tf32)
+
+
 DECLARATIONS: list[Declaration] = [
     fixed(Slot(torch.get_default_dtype, torch.set_default_dtype)),
     *(switch(f"torch._C:_get_{name}", f"torch._C:_set_{name}") for name in _PLAIN),
     *(switch(f"torch._C:_get_{k}_sdp_enabled", f"torch._C:_set_sdp_use_{k}") for k in _ATTENTION_KERNELS),
     switch("torch._C:_check_sparse_tensor_invariants", "torch._C:_set_check_sparse_tensor_invariants"),
-    fixed(Slot(_read_precision, _write_precision)),
     fixed(
         Slot(
             _C._get_deterministic_algorithms,

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import os
+import sys
 import warnings
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from pgworld.isolation.slots import (
     Spread,
     contents,
     fixed,
+    item_slot,
     private,
     setting,
 )
@@ -88,6 +90,7 @@ TABLE: list[Declaration] = [
     fixed(Slot(gc.isenabled, lambda enabled: gc.enable() if enabled else gc.disable())),
     private("sys:path"),
     private("sys:argv"),
+    fixed(item_slot(sys.modules, "__main__", start=None)),
     setting("sys:stdout"),
     setting("sys:stderr"),
     setting("sys:excepthook"),

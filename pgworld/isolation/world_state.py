@@ -17,6 +17,8 @@ from pgworld.isolation import (
     mesh,
     output,
     profiling,
+    repairs,
+    switches,
     torch_world,
 )
 from pgworld.isolation.bindings import Bindings
@@ -30,18 +32,8 @@ from pgworld.patching import Patches, is_imported
 
 
 def install(patches: Patches) -> None:
-    for kind in (
-        torch_world,
-        environment,
-        imports,
-        mesh,
-        compiling,
-        profiling,
-        intra_op,
-        lifecycle,
-        loggers,
-        output,
-    ):
+    python = (environment, imports, lifecycle, loggers, output)
+    for kind in (*python, torch_world, mesh, compiling, profiling, intra_op, repairs, switches):
         kind.install(patches)
 
 
@@ -112,8 +104,18 @@ class Isolation:
         environment.set_for_rank(environment.launcher_variables(rank.rank, self._options.world_size))
 
     def start_job(self, rank: RankState) -> None:
+        if rank.repairs:
+            repairs.carry_out(rank)
         if self.bindings.largest_bytes >= intra_op.LARGE_BYTES:
             intra_op.widen(rank)
+
+    def after_failure(self) -> None:
+        worlds = [rank.torch_world for rank in self.ranks]
+        count = max(world.group_count for world in worlds)
+        for world in worlds:
+            world.group_count = count if world.default_pg is not None else 0
+            world.pg_coalesce_state.clear()
+        repairs.plan(self.ranks)
 
     def close(self) -> None:
         compiling.forget(self.compiled)

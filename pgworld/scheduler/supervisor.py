@@ -110,10 +110,11 @@ class Supervisor:
             floor.share()
             scheduler.resume()
         if scheduler.failure is None:
+            # Ranks that stop at the same collective have taken the same steps, so their models stay in step.
             if self._interrupts:
-                scheduler.fail(self._interrupts[0])
+                scheduler.fail(self._interrupts[0], at_once=False)
             elif self._deadline is not None and now > self._deadline:
-                scheduler.fail(self._reporter.timeout())
+                scheduler.fail(self._reporter.timeout(), at_once=False)
         if holder is not None and not signalled:
             self._watch(holder, now)
         if scheduler.failure is not None:
