@@ -1,4 +1,4 @@
-"""What was communicated."""
+"""What was communicated, and what it would cost."""
 
 from pgworld.trace.records import Record
 from pgworld.trace.trace import Trace

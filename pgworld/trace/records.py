@@ -1,7 +1,10 @@
 """One record for each call that a rank made."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
+
+from pgworld.source import Site
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,3 +44,23 @@ class Record:
     def bytes(self) -> int:
         """The size of the rank's message: the larger of its inputs and its outputs."""
         return max(sum(self.input_bytes), sum(self.output_bytes))
+
+    @property
+    def kind(self) -> str:
+        """The operation whatever its layout: `all_gather` for `all_gather_into_tensor` too."""
+        return kind_of(self.op)
+
+    @property
+    def source(self) -> str:
+        """`train.py:31`, or `Cell In[3]:2` in IPython."""
+        return _place(self.file, self.line) if self.file and self.line else ""
+
+
+@functools.cache
+def kind_of(op: str) -> str:
+    return op.removesuffix("_into_tensor").removesuffix("_tensor").removesuffix("_single")
+
+
+@functools.lru_cache(maxsize=4096)
+def _place(file: str, line: int) -> str:
+    return Site(compile("", file, "exec"), line, ()).place

@@ -1,0 +1,141 @@
+"""Replays a trace as if each rank had a processor to itself and messages took no time.
+
+Ranks take turns, so the wall clock says nothing of who would wait for whom. Each rank's own working time does.
+"""
+
+import collections
+import itertools
+import statistics
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from pgworld.trace.matching import match
+
+if TYPE_CHECKING:
+    from pgworld.trace.trace import Trace
+
+_ISSUE, _WAIT, _END = range(3)
+_OUTLIER = 3
+"""Work counts as warm-up if it is this many times the middle rank's longest stretch."""
+_Step = tuple[float, int, int]
+"""Seconds of work, then what the rank did, and the index of the record that it did it to."""
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+    record: int = -1
+    """For a wait, the index of the record waited for."""
+
+
+@dataclass
+class Replay:
+    """Times are seconds from the start."""
+
+    matched: list[list[int]]
+    issued: list[float]
+    """When each record's call was made."""
+    completed: list[float]
+    """When the last rank arrived for it."""
+    taken: list[float]
+    """When the rank went on from waiting for it, or 0 if it never waited."""
+    work: dict[int, list[Span]] = field(default_factory=lambda: collections.defaultdict(list))
+    waits: dict[int, list[Span]] = field(default_factory=lambda: collections.defaultdict(list))
+    shortened: dict[int, list[Span]] = field(default_factory=lambda: collections.defaultdict(list))
+    """The spans of work that really took longer."""
+    duration: float = 0.0
+
+    def idle(self, rank: int) -> float:
+        worked = sum(end - start for start, end, _ in self.work[rank])
+        return max(0.0, 1 - worked / self.duration) if self.duration else 0.0
+
+
+def replay(trace: "Trace", trim: bool = True) -> Replay:
+    """With `trim`, the set-up that all ranks share is left out, and one-off delays are shortened."""
+    records = trace.records
+    matched = match(records, bool(trace.dropped))
+    count = len(records)
+    result = Replay(matched, [0.0] * count, [0.0] * count, [0.0] * count)
+    player = _Player(result)
+    runs: dict[int, dict[int, list[_Step]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+    for index, record in enumerate(records):
+        marks = runs[record.run][record.rank]
+        marks.append((record.busy_before, index, _ISSUE))
+        if record.busy_before_wait is not None:
+            marks.append((max(record.busy_before, record.busy_before_wait), index, _WAIT))
+    for run, by_rank in sorted(runs.items()):
+        steps = {rank: _steps(marks, trace.worked.get((run, rank))) for rank, marks in by_rank.items()}
+        if trim or (trace.dropped and run == records[0].run):
+            _skip_shared_start(steps)
+        longest = statistics.median_low(max(own)[0] for own in steps.values())
+        # With two ranks there is no telling which of them is the odd one.
+        player.play(steps, _OUTLIER * longest if trim and longest and len(steps) > 2 else float("inf"))
+    for parts in matched:
+        last = max(result.issued[index] for index in parts)
+        for index in parts:
+            result.completed[index] = last
+    return result
+
+
+def _steps(marks: list[tuple[float, int, int]], worked: float | None) -> list[_Step]:
+    marks.sort()
+    if worked is not None and worked > marks[-1][0]:
+        marks.append((worked, -1, _END))
+    return [
+        (busy - before, action, index)
+        for (before, _, _), (busy, index, action) in itertools.pairwise([(0.0, 0, 0), *marks])
+    ]
+
+
+def _skip_shared_start(steps: dict[int, list[_Step]]) -> None:
+    shared = min(own[0][0] for own in steps.values())
+    for own in steps.values():
+        own[0] = (own[0][0] - shared, *own[0][1:])
+
+
+class _Player:
+    def __init__(self, result: Replay) -> None:
+        self.result = result
+        self.round_of = [0] * len(result.issued)
+        for number, parts in enumerate(result.matched):
+            for index in parts:
+                self.round_of[index] = number
+        self.missing = list(map(len, result.matched))
+        self.latest = [0.0] * len(result.matched)
+
+    def play(self, steps: dict[int, list[_Step]], longest: float) -> None:
+        """One run, which begins when the one before it has ended."""
+        result, round_of, missing, latest = self.result, self.round_of, self.missing, self.latest
+        clocks = dict.fromkeys(steps, result.duration)
+        left = {rank: iter(own) for rank, own in steps.items()}
+        ready = [(rank, -1) for rank in steps]
+        blocked: dict[int, list[tuple[int, int]]] = {}
+        while ready or blocked:
+            if not ready:  # The run deadlocked, or the trace is only a part of it.
+                ready = blocked.pop(next(iter(blocked)))
+            rank, awaited = ready.pop()
+            now, work, waits = clocks[rank], result.work[rank], result.waits[rank]
+            resumed = [(0.0, _END, awaited)] if awaited >= 0 else []
+            for seconds, action, index in itertools.chain(resumed, left[rank]):
+                if seconds > 0:
+                    work.append(Span(now, now := now + min(seconds, longest)))
+                    if seconds > longest:
+                        result.shortened[rank].append(work[-1])
+                if index < 0:
+                    continue
+                number = round_of[index]
+                if action == _ISSUE:
+                    result.issued[index] = now
+                    latest[number] = max(latest[number], now)
+                    missing[number] -= 1
+                    if not missing[number]:
+                        ready += blocked.pop(number, ())
+                elif action == _WAIT and missing[number]:
+                    blocked.setdefault(number, []).append((rank, index))
+                    break
+                else:
+                    if latest[number] > now:
+                        waits.append(Span(now, now := latest[number], index))
+                    result.taken[index] = now
+            clocks[rank] = now
+        result.duration = max(clocks.values())
