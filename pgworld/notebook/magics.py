@@ -11,9 +11,9 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from pgworld.errors import BackendUnavailableError, UnsupportedError, UsageError
 from pgworld.notebook import arguments
-from pgworld.notebook.automatic import Automatic, goes_to_ranks
+from pgworld.notebook.automatic import Automatic
 from pgworld.notebook.cells import run_cell
-from pgworld.notebook.completion import make_matcher
+from pgworld.notebook.completion import complete
 from pgworld.notebook.tracebacks import Tracebacks
 from pgworld.options import Options
 from pgworld.patching import Patches
@@ -37,10 +37,9 @@ class WorldMagics(Magics):
         self._world: NotebookWorld | None = None
         self._patches = Patches()
         self._tracebacks = Tracebacks(shell, self._patches)
-        self._automatic = Automatic(shell)
-        matcher = make_matcher(shell, self._running_world, self._is_for_ranks)
-        shell.Completer.custom_matchers.append(matcher)
-        self._patches.on_undo(partial(shell.Completer.custom_matchers.remove, matcher))
+        self._automatic = Automatic(shell, self._running_world)
+        shell.Completer.custom_matchers.append(self._complete)
+        self._patches.on_undo(partial(shell.Completer.custom_matchers.remove, self._complete))
 
     @line_magic
     def world(self, line: str) -> None:
@@ -135,9 +134,8 @@ class WorldMagics(Magics):
     def _running_world(self) -> "NotebookWorld | None":
         return None if self._world is None or self._world.closed else self._world
 
-    def _is_for_ranks(self, cell: str) -> bool:
-        automatic = self._automatic.targets is not None
-        return cell.lstrip().startswith("%%ranks") or (automatic and goes_to_ranks(cell))
+    def _complete(self, text: str) -> list[str]:
+        return complete(self._running_world(), text)
 
     def _choose(self, targets: str) -> list[int]:
         world = self._running_world()
@@ -171,7 +169,8 @@ class WorldMagics(Magics):
         names = [name for name in world.names() if not name.startswith("_")]
         more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
         automatic = "off" if self._automatic.targets is None else "on"
-        return f"{_describe(world)}\nVariables: {', '.join(names[:_MOST_NAMES])}{more}\n%autoranks is {automatic}."
+        variables = ", ".join(names[:_MOST_NAMES]) + more
+        return f"{_describe(world)}\nVariables: {variables}\n%autoranks is {automatic}."
 
 
 def _describe(world: "NotebookWorld") -> str:

@@ -11,7 +11,7 @@ T = TypeVar("T")
 _QUIET_SECONDS = 0.5
 _LONGEST_SECONDS = 3.0
 _ECHO_SECONDS = 10.0
-_MOST_HELD = 100_000
+_MOST_HELD = 50_000
 _MOST_REMEMBERED = 10_000
 
 
@@ -35,7 +35,7 @@ class _Held(NamedTuple, Generic[T]):
 
 
 class Merger(Generic[T]):
-    """Each rank's own order is kept. Between ranks, output goes in the order of arrival where merging allows."""
+    """Each rank's own order is kept. Between ranks, the order of arrival is, where merging allows."""
 
     def __init__(self, rank_count: int) -> None:
         self._rank_count = rank_count

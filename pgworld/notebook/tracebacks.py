@@ -3,12 +3,12 @@
 import re
 import sys
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from pgworld.errors import CollectiveError
+from pgworld.errors import CollectiveError, Error
 from pgworld.patching import Patches
 from pgworld.rank_sets import format_ranks, group_ranks
 from pgworld.source import Origin, origin_of
@@ -36,11 +36,14 @@ class Tracebacks:
 
     def expect(self, error: BaseException, world: "NotebookWorld") -> None:
         """`error` has ended a cell on the ranks, and is on its way to IPython."""
-        self._error, self._world = error, world
-        self._frames = _ranks_frames(error)
+        frames = _ranks_frames(error)
         failed = [rank for rank, failure in world.failures.items() if failure is error]
-        self._failures = world.failures if failed else {}
-        self._rank = next(iter(failed or getattr(error, "ranks", ())), world.options.running_ranks[0])
+        if frames or failed or isinstance(error, Error | SyntaxError | KeyboardInterrupt):
+            self._error, self._world, self._frames = error, world, frames
+            self._failures = world.failures if failed else {}
+            self._rank = getattr(world, "failed_rank", None)
+            if self._rank is None:
+                self._rank = next(iter(failed or getattr(error, "ranks", ())), world.options.running_ranks[0])
 
     def forget(self) -> None:
         self._error = self._frames = self._world = None
@@ -75,24 +78,25 @@ class Tracebacks:
             text += self._describe(failure, notes)
         return text + _rest(distinct[_MOST_TRACEBACKS:])
 
-    def _describe(self, error: BaseException, notes: list[str] | None = None) -> list[str]:
-        before = getattr(error, "__notes__", [])
-        if notes:
-            error.__notes__ = notes + [note for note in before if not _WORLDS_NOTE.match(note)]
+    def _describe(self, error: BaseException, ranks: Sequence[str] = ()) -> list[str]:
+        """`ranks` says whose error it is, in place of the world's notes on that."""
+        # Older IPythons leave notes out, so they are taken off for the moment and added here.
+        notes = vars(error).pop("__notes__", [])
         try:
-            frames = error.__traceback__
+            kind, frames = type(error), error.__traceback__
             if isinstance(error, BaseExceptionGroup):
-                return ["".join(traceback.format_exception(error))]
-            if isinstance(error, SyntaxError):
-                stack = traceback.extract_tb(frames)
-                return self._shell.SyntaxTB.structured_traceback(type(error), error, stack)
-            return self._shell.InteractiveTB.structured_traceback(type(error), error, frames, tb_offset=0)
+                text = ["".join(traceback.format_exception(error))]
+            elif isinstance(error, SyntaxError):
+                text = self._shell.SyntaxTB.structured_traceback(kind, error, traceback.extract_tb(frames))
+            else:
+                text = self._shell.InteractiveTB.structured_traceback(kind, error, frames, tb_offset=0)
         finally:
-            if notes:
-                error.__notes__ = before
+            for note in notes:
+                error.add_note(note)
+        return [*text, *(note for note in notes if not (ranks and _WORLDS_NOTE.match(note))), *ranks]
 
     def _debug(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """A frame's globals are its rank's variables only while that rank runs, so the debugger runs there."""
+        """A frame's globals are its rank's variables only while that rank runs, so debug there."""
         world, open_debugger = self._world, partial(original, *args, **kwargs)
         ours = self._frames is not None and getattr(sys, "last_value", None) is self._error
         if ours and world and not world.closed and world.options.host == "threads" and self._rank is not None:

@@ -6,11 +6,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from IPython.display import display
+from IPython.utils.capture import capture_output
+
 from pgworld.notebook import figures, prompts
 from pgworld.notebook.front_end import Clear, Display, Item, front_end_of
 from pgworld.notebook.output import RunOutput
 from pgworld.patching import Patches
 from pgworld.per_rank import PerRank
+from pgworld.reprs import without_waiting
 from pgworld.scheduler import current
 from pgworld.world import Ranks, World
 
@@ -37,8 +41,17 @@ class NotebookWorld(World):
             return super().run_on(ranks, function, *args, **kwargs)
 
     def exec(self, source: str, *, ranks: Ranks = None, filename: str | None = None) -> PerRank[Any]:
-        with self._showing_output(ranks := self._choose(ranks)):
+        with self._showing_output(ranks := self._choose(ranks)), self._hiding_results():
             return super().exec(source, ranks=ranks, filename=filename)
+
+    def display(self, values: PerRank[Any]) -> None:
+        """Show each value as if its rank had called `display` on it."""
+        with contextlib.closing(RunOutput(front_end_of(self._shell), len(values))) as output:
+            for rank, value in zip(values.ranks, values):
+                with capture_output(stdout=False, stderr=False) as captured, without_waiting():
+                    display(*[value] * (value is not None))
+                for shown in captured.outputs:
+                    output.add(rank, Display(shown.data, shown.metadata))
 
     def debug(self, rank: int, open_debugger: Callable[[], object]) -> None:
         context = contextvars.copy_context()
@@ -57,6 +70,21 @@ class NotebookWorld(World):
             super().run_on(ranks, function)
         finally:
             self.failures = failures
+
+    @contextlib.contextmanager
+    def _hiding_results(self) -> Iterator[None]:
+        """Or `for _ in ...` would copy the last cell's result for each rank, and `globals()` all of them."""
+        variables, history = self._shell.user_ns, self._shell.history_manager.output_hist
+        names = [
+            name
+            for name, value in self._shell.user_ns_hidden.items()
+            if (isinstance(value, PerRank) or value is history) and variables.get(name) is value
+        ]
+        hidden = {name: variables.pop(name) for name in names}
+        try:
+            yield
+        finally:
+            variables.update(hidden)
 
     @contextlib.contextmanager
     def _showing_output(self, ranks: list[int]) -> Iterator[None]:

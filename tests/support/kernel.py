@@ -1,7 +1,10 @@
 """Drives a real ipykernel, and keeps a cell's outputs as a front end would."""
 
+import contextlib
 import os
+import pathlib
 import re
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field
@@ -11,6 +14,39 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
 PATIENCE = 120
+RELEASES = {
+    "ipykernel7": (),
+    "ipykernel6": ("ipykernel==6.31.0", "ipython==8.39.0", "nest-asyncio"),
+    "colab": ("ipykernel==6.17.1", "ipython==7.34.0", "nest-asyncio", "backcall", "pickleshare"),
+}
+_IDLE = {"execution_state": "idle"}
+
+
+def install_release(name, cache):
+    """A folder with the packages of one of `RELEASES`, fetched once."""
+    if not RELEASES[name]:
+        return None
+    folder = cache / "-".join(RELEASES[name][:2]).replace("==", "")
+    if not folder.exists():
+        draft = tempfile.mkdtemp(dir=cache)
+        # pgworld takes code outside a folder of this name for the user's own.
+        target = os.path.join(draft, "site-packages")
+        command = [
+            sys.executable,
+            "-m",
+            "uv",
+            "pip",
+            "install",
+            "-qp",
+            sys.executable,
+            "--no-deps",
+            "--target",
+            target,
+        ]
+        subprocess.run([*command, *RELEASES[name]], check=True)
+        with contextlib.suppress(OSError):  # Another worker was first.
+            os.rename(draft, folder)
+    return folder / "site-packages"
 
 
 def without_colour(text):
@@ -72,6 +108,8 @@ class Kernel:
         env |= {"IPYTHONDIR": self._folder.name, **(environment or {})}
         if packages:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(packages), env.get("PYTHONPATH")]))
+        self.folder = pathlib.Path(self._folder.name)
+        """The kernel's working directory."""
         self.manager = KernelManager(connection_file=os.path.join(self._folder.name, "kernel.json"))
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
@@ -138,6 +176,3 @@ class Kernel:
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
         self._folder.cleanup()
-
-
-_IDLE = {"execution_state": "idle"}
