@@ -24,8 +24,8 @@ Views = dict[str, Callable[..., Picture]]
 """The first is the default."""
 _TENSOR = "torch:Tensor"
 _CAN_SHOW = (
-    "a DTensor, tensor, model, state dict, mesh, trace, estimate, Memory, MemTracker or DebugMode, a PerRank, "
-    "or a dict of traces or memories to compare"
+    "a DTensor, tensor, model, state dict, mesh, trace, estimate, Memory, MemTracker or DebugMode, "
+    "a PerRank, or a dict of traces or memories to compare"
 )
 
 

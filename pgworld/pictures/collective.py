@@ -30,6 +30,8 @@ def collective(trace: Trace, which: int | str = -1) -> Page:
         else:
             before, after = _tiles(record)
             rows.append((f"rank {record.rank}", [before, [Tile("→", style="gap")], after]))
+    for column in (0, 2):
+        _line_up([tile for _, cells in rows for tile in cells[column] if tile.style != "gap"])
     facts = [f"group {clipped(first.group)} ({format_ranks(first.members)})"]
     facts += [f"collective {first.sequence_number}"] * (first.kind not in ("send", "recv"))
     facts += [text for text in (shape_text(first.shape, first.dtype), clipped(first.source)) if text]
@@ -46,6 +48,12 @@ def collective(trace: Trace, which: int | str = -1) -> Page:
         notes.append(f"The trace has no record of this call from {format_ranks(absent)}.")
     blocks = [Grid(["before", "", "after"], rows)]
     return Page(operation_text(first), ", ".join(facts), blocks, notes, {"records": records})
+
+
+def _line_up(tiles: list[Tile]) -> None:
+    widest = max((len(line) for tile in tiles for line in tile.lines()), default=0)
+    for tile in tiles:
+        tile.width = 0.62 * widest * (tile.style != "summed")
 
 
 def _choose(trace: Trace, which: int | str) -> list[Record]:

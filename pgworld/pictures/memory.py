@@ -66,7 +66,7 @@ def _picture(compared: dict[str, list[Memory]], peaks: bool, courses: bool) -> P
         ],
         range(1, len(at_peak) + 2),
     )
-    heights = [0.34 * len(bars) + 0.5] * peaks + [2.1] * -(-len(panels) // 4)
+    heights = [0.34 * len(bars) + 0.5] * peaks + [2.5] * -(-len(panels) // 4)
     data = {name: {memory.rank: memory.peak_bytes for memory in each} for name, each in compared.items()}
     paint = partial(_paint, bars * peaks, panels, order, heights)
     size = (8.6, sum(heights) + 0.5)
@@ -87,23 +87,27 @@ def _styles(order: Sequence[str]) -> dict[str, dict[str, Any]]:
 
 def _paint(bars: list[_Row], panels: list[_Row], order: list[str], heights: list[float], figure: Any) -> None:
     from matplotlib.patches import Patch
+    from matplotlib.transforms import blended_transform_factory
 
     styles = _styles(order)
     highest = max(memory.peak_bytes for _, memory in bars + panels) or 1
-    top, *strips = figure.add_gridspec(
-        len(heights) + 1, 1, height_ratios=[0.2 * -(-len(order) // 6), *heights]
-    )
+    names = [clipped(kind, 24) for kind in order]
+    lines = 1 + sum(len(name) + 5 for name in names) // 120
+    top, *strips = figure.add_gridspec(len(heights) + 1, 1, height_ratios=[0.2 * lines, *heights])
     key = figure.add_subplot(top)
     key.axis("off")
-    handles, names = [Patch(**styles[kind]) for kind in order], [clipped(kind, 24) for kind in order]
+    handles = [Patch(**styles[kind]) for kind in order]
     if handles:
-        legend = key.legend(handles, names, loc="center", ncols=6, columnspacing=1.2, handlelength=1.3)
+        spacing = {"columnspacing": 1.1, "handlelength": 1.1, "handletextpad": 0.4}
+        legend = figure.legend(handles, names, loc="center", ncols=-(-len(names) // lines), **spacing)
+        legend.set_bbox_to_anchor((0.5, 0.5), blended_transform_factory(figure.transFigure, key.transAxes))
         legend.set_in_layout(False)
+    marked = any(memory.marks for _, memory in panels)  # Their names need room above the curve.
     if bars:
         _paint_peaks(figure.add_subplot(strips.pop(0)), bars, styles, highest)
     for start, strip in zip(range(0, len(panels), 4), strips):
         for place, (row, cell) in enumerate(zip(panels[start:], strip.subgridspec(1, min(len(panels), 4)))):
-            _paint_course(figure.add_subplot(cell), row, styles, highest, first=not place)
+            _paint_course(figure.add_subplot(cell), row, styles, highest, not place, marked)
 
 
 def _paint_peaks(axes: Any, bars: list[_Row], styles: dict[str, Any], highest: int) -> None:
@@ -124,7 +128,9 @@ def _paint_peaks(axes: Any, bars: list[_Row], styles: dict[str, Any], highest: i
     axes.set(xlim=(0, 1.14 * highest / scale), ylim=(len(bars) - 0.5, -0.5), xlabel=f"at the peak ({unit})")
 
 
-def _paint_course(axes: Any, row: _Row, styles: dict[str, Any], highest: int, first: bool) -> None:
+def _paint_course(
+    axes: Any, row: _Row, styles: dict[str, Any], highest: int, first: bool, marked: bool
+) -> None:
     (name, memory), (scale, unit) = row, byte_unit(highest)
     below = np.zeros(len(memory.operators))
     for kind, style in styles.items():
@@ -137,7 +143,11 @@ def _paint_course(axes: Any, row: _Row, styles: dict[str, Any], highest: int, fi
         axes.axvline(mark[0], color=FAINT, lw=0.7, ls=":")
         place = {"xycoords": axes.get_xaxis_transform(), "xytext": (2, 0), "textcoords": "offset points"}
         axes.annotate(clipped(mark[1], 20), (mark[0], 1), rotation=90, va="top", size=7.5, **place)
-    axes.set(xlim=(0, max(memory.operators[-1], 1)), ylim=(0, 1.06 * highest / scale), xlabel="operators run")
+    axes.set(
+        xlim=(0, max(memory.operators[-1], 1)),
+        ylim=(0, (1.4 if marked else 1.06) * highest / scale),
+        xlabel="operators run",
+    )
     axes.set(title=name, ylabel=unit if first else "")
     axes.tick_params(labelleft=first)
 

@@ -70,8 +70,10 @@ def _at(name: str, place: int | None) -> str:
 
 
 def _groups(name: str, groups: list[list[int]]) -> Grid:
-    rows = [
-        ("", [[_chip(rank) for rank in elided(group or [None], _MOST_IN_A_LINE)]])  # type: ignore[list-item]
-        for group in elided(groups, _MOST_IN_A_LINE)
+    rows: list[Any] = [
+        (GAP, [[]])
+        if at is None
+        else (f"group {at}", [list(map(_chip, elided(groups[at], _MOST_IN_A_LINE)))])
+        for at in elided(range(len(groups)), _MOST_IN_A_LINE)
     ]
     return Grid([], rows, f"{name}: {counted(len(groups), 'group')} of {len(groups[0]):,}")

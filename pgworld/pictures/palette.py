@@ -13,14 +13,19 @@ def colour_of(rank: int) -> str:
 
 
 def background_of(ranks: Sequence[int], summed: bool = False) -> str:
-    """CSS: a band for each rank that holds a copy, or slanted stripes for the terms of a sum."""
-    colours = list(dict.fromkeys(map(colour_of, ranks[: 8 * len(COLOURS)])))
-    if len(colours) < 2:
-        return f"background-color:{colours[0] if colours else GREY}"
-    width, unit = (7, "px") if summed else (100 / len(colours), "%")
-    stops = ",".join(
-        f"{colour} {place * width:.4g}{unit},{colour} {(place + 1) * width:.4g}{unit}"
-        for place, colour in enumerate(colours)
-    )
-    gradient = "repeating-linear-gradient(135deg" if summed else "linear-gradient(90deg"
-    return f"background-color:{colours[0]};background-image:{gradient},{stops})"
+    """CSS: a stack of sheets for ranks that hold copies, or slanted stripes for the terms of a sum."""
+    colours = list(dict.fromkeys(map(colour_of, ranks[:64]))) or [GREY]
+    plain = f"background-color:{colours[0]}"
+    if summed:
+        stops = ",".join(f"{colour} {7 * at}px,{colour} {7 * at + 7}px" for at, colour in enumerate(colours))
+        return f"{plain};background-image:repeating-linear-gradient(135deg,{stops})"
+    if len(ranks) < 2:
+        return plain
+    beneath = enumerate(map(colour_of, reversed(ranks[1:4])), 1)
+    sheets = [
+        f"inset -{5 * at - line}px -{5 * at - line}px {colour}"
+        for at, own in beneath
+        for line, colour in ((1, own), (0, "white"))
+    ]
+    depth = 5 * len(ranks[1:4])
+    return f"{plain};box-shadow:{','.join(sheets)};padding:3px {8 + depth}px {3 + depth}px 8px"

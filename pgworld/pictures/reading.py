@@ -1,4 +1,4 @@
-"""Reads ranks' live objects without a process group, so that it works outside a rank and starts no collective.
+"""Reads ranks' live objects without a process group, so it works outside a rank and starts no collective.
 
 The private names of torch that pictures need are all here.
 """
@@ -15,7 +15,7 @@ from pgworld.pictures.words import clipped
 
 
 def is_a(thing: Any, path: str) -> bool:
-    """Whether `thing` is a `module:Class`. It cannot be if the module, often slow to import, is not loaded."""
+    """Whether `thing` is a `module:Class`. It cannot be if the module is not yet imported."""
     module, _, name = path.partition(":")
     return isinstance(thing, getattr(sys.modules.get(module), name, ()))
 

@@ -10,8 +10,9 @@ from pgworld.pictures.picture import Picture
 def show(thing: Any, view: str | None = None, **options: Any) -> Picture:
     """Display a picture of `thing`, or print its text form in a terminal, and return the picture.
 
-    `thing` is a DTensor, model, mesh, trace, estimate, `Memory`, MemTracker or DebugMode; a `PerRank` of those;
-    or a dict of traces or memories to compare. No collective runs. `docs/pictures.md` has the views and options.
+    `thing` is a DTensor, model, mesh, trace, estimate, `Memory`, MemTracker or DebugMode; a `PerRank` of
+    those; or a dict of traces or memories to compare. No collective runs. A trace's views are "timeline",
+    "table", "traffic", "collective" and "estimate".
     """
     picture = draw(thing, view, **options)
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()

@@ -45,7 +45,7 @@ def timeline(traces: dict[str, Trace], trim: bool = True) -> Picture:
     )
     if any(one.played.shortened for one in lanes):
         notes.append(
-            "One-off delays, such as first-call warm-up, are shortened; trim=False shows them in full."
+            "Hatched work looks like first-call warm-up and is shortened; trim=False shows it in full."
         )
     if not all(one.detailed for one in lanes):
         notes.append("Too much to draw call by call: zoom in with trace.last(), trace.where(...) or a slice.")
@@ -143,6 +143,16 @@ class _Lanes:
         idle = axes.hlines(range(len(self.ranks)), 0, self.played.duration, "#999999", ":", lw=1, zorder=0)
         bars(self.played.work, edgecolors="white", linewidths=0.6 if len(self.trace) < 400 else 0)
         self.legend = {"works": Patch(color=colour_of(self.ranks[0] if self.ranks else 0)), "idle": idle}
+        for rank, spans in self.played.shortened.items():
+            for (start, end, _), really in zip(spans, self.played.really[rank]):
+                if end - start > 0.07 * self.played.duration:
+                    style = {
+                        "ha": "center",
+                        "va": "center",
+                        "size": 8,
+                        "bbox": {"fc": "white", "lw": 0, "pad": 1},
+                    }
+                    axes.text((start + end) / 2, self.lane[rank], time_text(really), **style)
         if self.played.shortened:
             bars(self.played.shortened, edgecolors="white", linewidths=0, hatch="////")
             self.legend["shortened"] = Patch(facecolor="#999999", edgecolor="white", hatch="////")

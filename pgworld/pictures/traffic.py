@@ -22,7 +22,7 @@ def traffic(trace: Trace) -> Picture:
     if not between:
         return Page("Traffic: no bytes were sent", notes=notes, data={"bytes": between})
     if any(record.op not in ("send", "recv") for record in trace):
-        notes.append("all_reduce, all_gather, reduce_scatter, broadcast and reduce are counted as on a ring.")
+        notes.append("Collectives go round a ring, except gather, scatter and all_to_all.")
     pairs, sizes = np.array(list(between)), np.array(list(between.values()), float)
     receivers = sorted({*senders, *pairs[:, 1].tolist()})
     if len(receivers) > len(senders):

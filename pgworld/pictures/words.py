@@ -24,7 +24,15 @@ def size_text(size: float) -> str:
 
 
 def time_unit(seconds: float) -> tuple[float, str]:
-    return (1.0, "s") if seconds >= 1 else (1e-3, "ms") if seconds >= 1e-3 else (1e-6, "µs")
+    return (
+        (1.0, "s")
+        if seconds >= 1
+        else (1e-3, "ms")
+        if seconds >= 1e-3
+        else (1e-6, "µs")
+        if seconds >= 1e-6
+        else (1e-9, "ns")
+    )
 
 
 def time_text(seconds: float) -> str:
@@ -84,4 +92,4 @@ def _number(value: Any) -> str:
         return str(value)
     if isinstance(value, float) and (1e-2 <= abs(value) < 1e6 or not value):
         return str(int(value)) if value.is_integer() else f"{value:.2f}"
-    return f"{value:.2g}"
+    return f"{value:.3g}"

@@ -1,22 +1,25 @@
 """Replays a trace as if each rank had a processor to itself and messages took no time.
 
-Ranks take turns, so the wall clock says nothing of who would wait for whom. Each rank's own working time does.
+Ranks take turns, so the wall clock cannot say who would wait for whom. Each rank's own working time can.
 """
 
 import collections
 import itertools
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from pgworld.trace.matching import match
+from pgworld.trace.records import Record
 
 if TYPE_CHECKING:
     from pgworld.trace.trace import Trace
 
 _ISSUE, _WAIT, _END = range(3)
 _OUTLIER = 3
-"""Work counts as warm-up if it is this many times the middle rank's longest stretch."""
+"""Warm-up is cut to this many times the longest ordinary stretch of work."""
+_NEGLIGIBLE = 1e-4
 _Step = tuple[float, int, int]
 """Seconds of work, then what the rank did, and the index of the record that it did it to."""
 
@@ -42,7 +45,9 @@ class Replay:
     work: dict[int, list[Span]] = field(default_factory=lambda: collections.defaultdict(list))
     waits: dict[int, list[Span]] = field(default_factory=lambda: collections.defaultdict(list))
     shortened: dict[int, list[Span]] = field(default_factory=lambda: collections.defaultdict(list))
-    """The spans of work that really took longer."""
+    """The spans of work that stand for warm-up."""
+    really: dict[int, list[float]] = field(default_factory=lambda: collections.defaultdict(list))
+    """How long each of those took."""
     duration: float = 0.0
 
     def idle(self, rank: int) -> float:
@@ -51,7 +56,7 @@ class Replay:
 
 
 def replay(trace: "Trace", trim: bool = True) -> Replay:
-    """With `trim`, the set-up that all ranks share is left out, and one-off delays are shortened."""
+    """With `trim`, the set-up that all ranks share is left out, and warm-up is shortened."""
     records = trace.records
     matched = match(records, bool(trace.dropped))
     count = len(records)
@@ -63,13 +68,12 @@ def replay(trace: "Trace", trim: bool = True) -> Replay:
         marks.append((record.busy_before, index, _ISSUE))
         if record.busy_before_wait is not None:
             marks.append((max(record.busy_before, record.busy_before_wait), index, _WAIT))
+    firsts = _firsts(records) if trim else set()
     for run, by_rank in sorted(runs.items()):
         steps = {rank: _steps(marks, trace.worked.get((run, rank))) for rank, marks in by_rank.items()}
         if trim or (trace.dropped and run == records[0].run):
             _skip_shared_start(steps)
-        longest = statistics.median_low(max(own)[0] for own in steps.values())
-        # With two ranks there is no telling which of them is the odd one.
-        player.play(steps, _OUTLIER * longest if trim and longest and len(steps) > 2 else float("inf"))
+        player.play(steps, _warm_up(steps, firsts) if trim else {})
     for parts in matched:
         last = max(result.issued[index] for index in parts)
         for index in parts:
@@ -93,6 +97,26 @@ def _skip_shared_start(steps: dict[int, list[_Step]]) -> None:
         own[0] = (own[0][0] - shared, *own[0][1:])
 
 
+def _firsts(records: Sequence[Record]) -> set[int]:
+    """Caches and libraries are warmed by whichever rank first comes to a call. A later one is truly slow."""
+    backwards = zip(range(len(records) - 1, -1, -1), reversed(records))
+    return set({(r.op, r.file, r.line, (r.peer or 0) > r.rank): index for index, r in backwards}.values())
+
+
+def _warm_up(steps: dict[int, list[_Step]], firsts: set[int]) -> dict[int, float]:
+    """By record, the most that the work before it may take."""
+    longest = {
+        rank: max((s for s, action, index in own if action != _ISSUE or index not in firsts), default=0.0)
+        for rank, own in steps.items()
+    }
+    usual = max(statistics.median_low(max(own)[0] for own in steps.values()), _NEGLIGIBLE)
+    return {
+        index: _OUTLIER * max(usual, longest[rank])
+        for rank, own in steps.items()
+        for index in firsts.intersection(index for _, _, index in own)
+    }
+
+
 class _Player:
     def __init__(self, result: Replay) -> None:
         self.result = result
@@ -103,7 +127,7 @@ class _Player:
         self.missing = list(map(len, result.matched))
         self.latest = [0.0] * len(result.matched)
 
-    def play(self, steps: dict[int, list[_Step]], longest: float) -> None:
+    def play(self, steps: dict[int, list[_Step]], limits: dict[int, float]) -> None:
         """One run, which begins when the one before it has ended."""
         result, round_of, missing, latest = self.result, self.round_of, self.missing, self.latest
         clocks = dict.fromkeys(steps, result.duration)
@@ -117,10 +141,12 @@ class _Player:
             now, work, waits = clocks[rank], result.work[rank], result.waits[rank]
             resumed = [(0.0, _END, awaited)] if awaited >= 0 else []
             for seconds, action, index in itertools.chain(resumed, left[rank]):
-                if seconds > 0:
-                    work.append(Span(now, now := now + min(seconds, longest)))
-                    if seconds > longest:
-                        result.shortened[rank].append(work[-1])
+                if index in limits and action == _ISSUE and seconds > limits[index]:
+                    work.append(Span(now, now := now + limits[index]))
+                    result.shortened[rank].append(work[-1])
+                    result.really[rank].append(seconds)
+                elif seconds > 0:
+                    work.append(Span(now, now := now + seconds))
                 if index < 0:
                     continue
                 number = round_of[index]

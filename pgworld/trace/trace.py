@@ -144,7 +144,7 @@ class Trace(Drawable, Sequence[Record]):
         target = Path(path).expanduser()
         if target.suffix.lower() in (".png", ".svg", ".pdf", ".html", ".csv"):
             raise UsageError(
-                f"a trace is saved as JSON, not {target.suffix}. For other forms, use trace.timeline().save(), "
+                f"a trace is saved as JSON, not {target.suffix}. Otherwise use trace.timeline().save(), "
                 "trace.table().save() or trace.to_dataframe()."
             )
         target.write_text(json.dumps(chrome.to_chrome(self)), encoding="utf-8")
@@ -156,7 +156,7 @@ class Trace(Drawable, Sequence[Record]):
         return self._view("table")
 
     def timeline(self, trim: bool = True) -> "Picture":
-        """A lane for each rank. `trim` leaves out shared set-up and shortens one-off delays."""
+        """A lane for each rank. `trim` leaves out shared set-up and shortens warm-up."""
         return self._view("timeline", trim=trim)
 
     def traffic(self) -> "Picture":
