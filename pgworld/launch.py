@@ -10,7 +10,9 @@ from pgworld.world import World
 T = TypeVar("T")
 
 
-def run(function: Callable[..., T], /, *args: Any, world_size: int = 4, **options: Any) -> PerRank[T]:
+def run(
+    function: Callable[..., T], /, *args: Any, world_size: int | None = None, **options: Any
+) -> PerRank[T]:
     """Call `function(*args)` on every rank of a fresh world, and return the results in rank order."""
     with World(world_size, **options) as world:
         return world.run(function, *args)

@@ -4,6 +4,9 @@ import dataclasses
 import difflib
 import math
 import numbers
+import os
+import sys
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +17,8 @@ from pgworld.rank_sets import check_ranks, parse_ranks
 
 MOST_RUNNING_RANKS = 4096
 MOST_RANKS = 1 << 20
-HOSTS = ("threads",)
+HOSTS = ("threads", "processes", "torchrun")
+DEFAULT_SIZE = 4
 DEVICES = ("cpu", "cuda")
 
 
@@ -48,6 +52,7 @@ class Options:
                 raise UsageError(
                     f"unknown option {name!r}; the options are {', '.join(OPTION_NAMES)}.{guess}"
                 )
+        world_size = _size_on(_host(given.get("host") or "threads", 0), world_size)
         if not _is_integer(world_size) or world_size < 1:
             raise UsageError(
                 f"the world size must be an integer from 1 to {MOST_RUNNING_RANKS:,}, not {world_size!r}"
@@ -66,6 +71,10 @@ class Options:
     @property
     def running_ranks(self) -> Sequence[int]:
         return range(self.world_size) if self.ranks is None else self.ranks
+
+    @property
+    def host_name(self) -> str:
+        return self.host if isinstance(self.host, str) else "ipyparallel"
 
     @property
     def real_values(self) -> bool:
@@ -108,6 +117,33 @@ def _choice(name: str, value: Any, choices: Sequence[str]) -> str:
     if word not in choices:
         raise UsageError(f"unknown {name} {value!r}; the {name}s are {', '.join(choices)}")
     return word
+
+
+def _host(value: Any, size: int) -> Any:
+    if isinstance(value, getattr(sys.modules.get("ipyparallel"), "Client", ())):
+        return value
+    if (word := str(value).strip().lower()) not in HOSTS:
+        raise UsageError(
+            f"unknown host {value!r}; the hosts are {', '.join(HOSTS)}, or an ipyparallel Client"
+        )
+    return word
+
+
+def _size_on(host: Any, asked: Any) -> Any:
+    """Left out, the size is that of the job or the cluster. torchrun's stands in any case."""
+    if host == "torchrun":
+        if missing := [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR") if name not in os.environ]:
+            raise UsageError(
+                f"host='torchrun' needs a script that torchrun started, and {missing[0]} is not set. "
+                "Run `torchrun --nproc-per-node 4 script.py`, or use host='processes'."
+            )
+        size = int(os.environ["WORLD_SIZE"])
+        if asked not in (None, size):
+            warnings.warn(f"the world has the job's {size} ranks, not {asked!r}", stacklevel=4)
+        return size
+    if asked is not None:
+        return asked
+    return DEFAULT_SIZE if isinstance(host, str) else max(len(host.ids), 1)
 
 
 def _backend(value: Any, size: int) -> Any:
@@ -174,7 +210,7 @@ def _rank_world(value: Any, size: int) -> Any:
 
 _READERS: dict[str, Callable[[Any, int], Any]] = {
     "backend": _backend,
-    "host": lambda value, size: _choice("host", value, HOSTS),
+    "host": _host,
     "device": lambda value, size: _choice("device", value, DEVICES),
     "seed": _integer("seed"),
     "schedule": _integer("schedule"),

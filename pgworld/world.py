@@ -31,11 +31,12 @@ _MOST_NOTES = 4
 class World:
     """`world_size` ranks of `torch.distributed`, whose groups and variables last until `close()`.
 
+    Left out, the size is 4, or that of the torchrun job or the cluster.
     `namespace` is a dict, such as a notebook's, from which ranks read the names that they have not set.
     """
 
     def __init__(
-        self, world_size: int = 4, *, namespace: dict[str, Any] | None = None, **options: Any
+        self, world_size: int | None = None, *, namespace: dict[str, Any] | None = None, **options: Any
     ) -> None:
         _refuse_inside_rank("start a world")
         self.options = Options.parse(world_size, **options)
@@ -135,7 +136,7 @@ class World:
 
     def __repr__(self) -> str:
         options = self.options
-        host = options.host if isinstance(options.host, str) else "ipyparallel"
+        host = options.host_name
         state = ", closed" if self.closed else ""
         return f"World({self.size}, backend={options.backend_name!r}, host={host!r}, device={options.device!r}{state})"
 

@@ -1,12 +1,22 @@
 """Where ranks live."""
 
+import pkgutil
 from typing import Any
 
 from pgworld.hosts.base import Host
 from pgworld.options import Options
 
+_KINDS = {
+    "threads": "threads:ThreadHost",
+    "processes": "processes:ProcessHost",
+    "torchrun": "torchrun:TorchrunHost",
+    "ipyparallel": "cluster:ClusterHost",
+}
+
 
 def start_host(options: Options, namespace: dict[str, Any] | None) -> Host:
-    from pgworld.hosts.threads import ThreadHost
+    if options.host == "processes":
+        from pgworld.hosts import forkserver
 
-    return ThreadHost(options, namespace)
+        forkserver.server()  # So that it imports torch while this process does.
+    return pkgutil.resolve_name(f"{__name__}.{_KINDS[options.host_name]}")(options, namespace)

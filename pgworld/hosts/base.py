@@ -1,17 +1,38 @@
 """What a `World` needs from a host."""
 
 import abc
+import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-from pgworld.errors import UnsupportedError
+from pgworld.errors import Error, UnsupportedError
 from pgworld.faults import Fault
 from pgworld.trace import Trace
 
 Sink = Callable[[int, str, str], None]
 """Is given a rank, "stdout" or "stderr", and text that the rank wrote there."""
+
+
+class RankExitError(Error):
+    """A rank's process ended. `exit_code` is negative for a signal, and None if it is not known."""
+
+    rank: int
+    exit_code: int | None
+
+    @classmethod
+    def of(cls, rank: int, exit_code: int | None) -> "RankExitError":
+        if exit_code is None:
+            how = "has gone"
+        elif exit_code < 0:
+            names = {number.value: number.name for number in signal.Signals}
+            how = f"was killed by {names.get(-exit_code, 'a signal')} (signal {-exit_code})"
+        else:
+            how = f"exited with code {exit_code}"
+        error = cls(f"the process of rank {rank} {how}; its variables are lost")
+        error.rank, error.exit_code = rank, exit_code
+        return error
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,223 @@
+"""The host whose ranks are processes of this machine."""
+
+import codecs
+import contextlib
+import os
+import selectors
+import socket
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterable
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from pgworld.errors import UsageError
+from pgworld.hosts import forkserver, meeting
+from pgworld.hosts.base import RankExitError
+from pgworld.hosts.shipping.lending import Lender
+from pgworld.hosts.supervised import SupervisedHost
+from pgworld.hosts.worker.watch import STOP_SIGNAL
+from pgworld.hosts.worker.worker import Placement
+from pgworld.isolation.environment import launcher_variables
+from pgworld.options import Options
+from pgworld.rank_sets import format_ranks
+
+MOST_PROCESSES = 256
+_SECONDS_TO_EXIT = 5.0
+
+
+class _Child:
+    """One worker, and the threads that read from and write to it. Ctrl-C cannot tear a message on those."""
+
+    def __init__(self, host: "ProcessHost", rank: int, server: forkserver.Server, folder: str) -> None:
+        self._host, self._rank = host, rank
+        self.pid: int | None = None
+        self.outbox: SimpleQueue[bytes] = SimpleQueue()
+        ours, theirs = zip(*(socket.socketpair(),), *(os.pipe() for _ in range(3)))
+        self._orders = Connection(ours[0].detach())
+        self._stdout, self._stderr, self._news = ours[1:]
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._streams = {
+            self._stdout: ("stdout", decoder("replace")),
+            self._stderr: ("stderr", decoder("replace")),
+        }
+        descriptors = [theirs[0].detach(), *theirs[1:]]
+        try:
+            server.fork(descriptors, folder)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        self._writer = threading.Thread(target=self._write, name=f"pgworld to rank {rank}", daemon=True)
+        self.reader = threading.Thread(target=self._read, name=f"pgworld from rank {rank}", daemon=True)
+        self._writer.start()
+        self.reader.start()
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                self._orders.send_bytes(message := self.outbox.get())
+                if not message:
+                    return
+
+    def _read(self) -> None:
+        with open(self._news, "rb", buffering=0) as news, selectors.DefaultSelector() as selector:
+            self.pid = int(news.readline() or 0) or None
+            for source in (self._orders, news, *self._streams):
+                selector.register(source, selectors.EVENT_READ)
+            for descriptor in self._streams:
+                os.set_blocking(descriptor, False)
+            ready: set[Any] = set()
+            while news not in ready:
+                ready = {key.fileobj for key, _ in selector.select()}
+                answer = None
+                if self._orders in ready:
+                    try:
+                        answer = self._orders.recv_bytes()
+                    except (EOFError, OSError):
+                        selector.unregister(self._orders)
+                for descriptor in self._streams.keys() & selector.get_map().keys():
+                    if not self._read_output(descriptor):
+                        selector.unregister(descriptor)
+                if answer:
+                    self._host._answered(self._rank, answer[1:], answer[:1] == forkserver.TROUBLE)
+            status, self.pid = news.readline(), None
+        self.outbox.put(b"")
+        self._writer.join()
+        self._orders.close()
+        for descriptor in self._streams:
+            os.close(descriptor)
+        self._host._lost(self._rank, RankExitError.of(self._rank, int(status) if status else None))
+
+    def _read_output(self, descriptor: int) -> bool:
+        """Takes all that the pipe holds, and returns whether it is still open."""
+        name, decoder = self._streams[descriptor]
+        try:
+            data = os.read(descriptor, 1 << 20)
+        except BlockingIOError:
+            return True
+        if text := decoder.decode(data):
+            self._host._wrote(self._rank, name, text)
+        return bool(data)
+
+    def kill(self) -> None:
+        if pid := self.pid:
+            forkserver.kill(pid)
+
+
+class ProcessHost(SupervisedHost):
+    def __init__(self, options: Options, namespace: dict[str, Any] | None) -> None:
+        if options.world_size > MOST_PROCESSES:
+            raise UsageError(
+                f"host='processes' starts up to {MOST_PROCESSES} ranks, not {options.world_size:,}; use host='threads'"
+            )
+        super().__init__(options, namespace)
+        self._children: dict[int, _Child] = {}
+        self._servers: list[forkserver.Server] = []
+        self._followed: dict[str, Any] = {}
+        self._store = meeting.open_store("127.0.0.1")
+        self._undo = contextlib.ExitStack()
+        self._folder = self._undo.enter_context(meeting.folder())
+        try:
+            self._start(range(options.world_size))
+            self._connect()
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, ranks: Iterable[int]) -> None:
+        server, size = forkserver.server(), self.options.world_size
+        server.users += 1
+        self._servers.append(server)
+        self._followed = self._followed or _caller()
+        address, orders = ("127.0.0.1", self._store.port), {}
+        for rank in ranks:
+            self._children[rank] = _Child(self, rank, server, self._folder)
+            variables = launcher_variables(rank, size) | meeting.variables(*address)
+            variables |= dict.fromkeys(meeting.INTERFACE_VARIABLES, meeting.LOOPBACK_INTERFACE)
+            orders[rank] = ("start", Placement(self.options, rank, address, self._folder, variables))
+        self._ask_each(dict.fromkeys(orders, ("follow", self._followed, True)))
+        self._ask_each(orders)  # type: ignore[arg-type]
+
+    def _prepare(self) -> None:
+        if stuck := self._stop_stragglers():
+            warnings.warn(
+                f"{format_ranks(stuck)} did not stop, so it is started afresh, without its variables",
+                stacklevel=5,
+            )
+            for rank in stuck:
+                self._children[rank].kill()
+                self._children[rank].reader.join()
+        if lost := sorted(self._gone):
+            unreported = [error for error in self._gone.values() if error.__traceback__ is None]
+            if unreported and not stuck and self._lost_while_idle:
+                self._lost_while_idle = False
+                raise unreported[0]
+            self._gone.clear()
+            self._lenders |= dict.fromkeys(lost, Lender(self._namespace, self._ranks_can_import))
+            self._start(lost)
+        now, before = _caller(), self._followed
+        if changes := {name: value for name, value in now.items() if value != before[name]}:
+            old, new = before["environment"], now["environment"]
+            changes["environment"] = {
+                n: new.get(n) for n in old.keys() | new.keys() if old.get(n) != new.get(n)
+            }
+            self._followed = now
+            self._ask("follow", changes, False)
+
+    _lost_while_idle = False
+
+    def _lost(self, rank: int, error: BaseException) -> None:
+        self._lost_while_idle |= not self._busy
+        super()._lost(rank, error)
+
+    def _send(self, messages: dict[int, bytes]) -> None:
+        for rank, message in messages.items():
+            self._children[rank].outbox.put(message)
+
+    def _signal(self, ranks: Iterable[int]) -> None:
+        for pid in filter(None, (self._children[rank].pid for rank in ranks)):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, STOP_SIGNAL)
+
+    def close(self) -> None:
+        wanted: set[str] = set()
+        try:
+            if not self._busy and not self._gone and self._runs:
+                wanted = wanted.union(*self._ask("slow_imports").values())
+            for rank, child in self._children.items():
+                child.kill() if rank in self._busy else child.outbox.put(b"")
+            deadline = time.monotonic() + _SECONDS_TO_EXIT
+            for child in self._children.values():
+                child.reader.join(max(deadline - time.monotonic(), 0))
+        finally:
+            for child in self._children.values():
+                child.kill()
+            for child in self._children.values():
+                child.reader.join(_SECONDS_TO_EXIT)
+            for server in self._servers:
+                server.users -= 1
+                server.preload(sorted(wanted))
+            self._children, self._servers, self._store = {}, [], None
+            self._undo.close()
+            super().close()
+        self._pass_output(None, all_of_it=True)
+
+
+def _caller() -> dict[str, Any]:
+    """What ranks inherit from the calling process, at the start and whenever it changes."""
+    try:
+        directory = os.getcwd()
+    except FileNotFoundError:
+        directory = None
+    return {
+        "environment": dict(os.environ),
+        "directory": directory,
+        "path": list(sys.path),
+        "arguments": list(sys.argv),
+        "dtype": torch.get_default_dtype(),
+    }

@@ -1,0 +1,270 @@
+"""In the caller's process: sends code to ranks, with those of the caller's variables that it names.
+
+A variable is sent again only when the caller has changed it, so what a rank does to its copy lasts.
+"""
+
+import collections
+import contextlib
+import dis
+import functools
+import hashlib
+import linecache
+import sys
+import types
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from pgworld.hosts.shipping import scopes
+from pgworld.hosts.shipping.pickling import Pickler, refusal
+from pgworld.hosts.shipping.scopes import NAMESPACE, Parcel, Variable
+from pgworld.isolation.bytecode import usage_of
+from pgworld.isolation.copies import Survey, is_users_class
+from pgworld.source import Origin, origin_of
+
+_ADVICE = "It cannot be sent to the ranks' processes, so create it inside the rank."
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_borrowers: collections.Counter[int] = collections.Counter()
+
+
+@dataclass
+class _Loan:
+    survey: Survey
+    fingerprint: object
+    needs: list[Variable]
+    sent: bool
+
+
+class _Reference:
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> Any:
+        return scopes.scope, self._arguments
+
+
+class _Packer(Pickler):
+    """Leaves out the globals of functions, and lists them in `needs`."""
+
+    def __init__(self, lender: "Lender", stand_ins: Mapping[int, Any], parcel: Parcel) -> None:
+        super().__init__(stand_ins)
+        self._lender, self._parcel = lender, parcel
+        self.needs: list[Variable] = []
+        self.classes: dict[int, type] = {}
+        self._registrations = contextlib.ExitStack()
+
+    def pack(self, value: Any, keep: dict[int, Any]) -> bytes:
+        with self._registrations:
+            # The classes are known only once `value` has been pickled, and their dict is read after that.
+            return self.dumps((value, keep, _Later(self.classes)))
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _CODE):
+            self._choose_by_value(value.__name__ if isinstance(value, types.ModuleType) else value.__module__)
+        elif isinstance(value, types.CodeType):
+            self._lender.add_source(value.co_filename, self._parcel)
+        recipe = super().reducer_override(value)
+        if recipe is NotImplemented or len(recipe) < 6:
+            return recipe
+        if isinstance(value, type):
+            self.classes[id(value)] = value
+        elif isinstance(value, types.FunctionType):
+            make, (code, identity, *rest), (attributes, slots), *finish = recipe
+            key = self._lender.key_of(value.__globals__)
+            self.needs += [(key, name) for name in _global_reads(code)]
+            arguments = (code, _Reference(key, identity), *rest)
+            return make, arguments, (attributes, slots | {"__globals__": {}}), *finish
+        return recipe
+
+    def _choose_by_value(self, name: str | None) -> None:
+        module = sys.modules.get(name or "")
+        if (
+            module
+            and name not in cloudpickle.list_registry_pickle_by_value()
+            and self._lender.must_send(module)
+        ):
+            cloudpickle.register_pickle_by_value(module)
+            self._registrations.callback(cloudpickle.unregister_pickle_by_value, module)
+
+
+class _Later:
+    def __init__(self, items: dict[int, type]) -> None:
+        self._items = items
+
+    def __reduce__(self) -> Any:
+        return dict, (list(self._items.items()),)
+
+
+class Lender:
+    """Remembers what some ranks have been sent. `ranks_can_import` is given a module's name."""
+
+    def __init__(self, namespace: dict[str, Any] | None, ranks_can_import: Callable[[str], bool]) -> None:
+        self._scopes: dict[Hashable, dict[str, Any]] = {NAMESPACE: {} if namespace is None else namespace}
+        self._ranks_can_import = functools.cache(ranks_can_import)
+        self._loans: dict[Variable, _Loan] = {}
+        self._kept: dict[int, Any] = {}
+        """The tensors, modules and optimizers of which ranks have lasting copies."""
+        self._sources: dict[str, list[str]] = {}
+        self._classes: set[int] = set()
+
+    def pack(self, values: Mapping[str, Any], code: Sequence[types.CodeType] = ()) -> Parcel:
+        """A parcel that opens as the list of `values`, whose keys say what to call them in an error."""
+        parcel, items = Parcel(), list(values.values())
+        before = self._loans.copy(), self._kept.copy(), self._sources.copy()
+        try:
+            parcel.payload, needs = self._pickle(items, {}, {}, parcel, values)
+            needs += [(NAMESPACE, name) for piece in code for name in _global_reads(piece)]
+            reached = self._lend(needs, parcel)
+            for piece in code:
+                parcel.modules |= self._submodules(piece)
+            # An argument is copied afresh for each call, unless the same call also reaches it by name.
+            named = {key for variable in reached for key in self._loans[variable].survey.owned}
+            if named and (both := named & Survey(items).owned.keys() & self._kept.keys()):
+                parcel.payload, _ = self._pickle(
+                    items, {key: _recall(key) for key in both}, {}, parcel, values
+                )
+        except BaseException:
+            self._loans, self._kept, self._sources = before
+            raise
+        return parcel
+
+    def _pickle(
+        self,
+        value: Any,
+        known: dict[int, Any],
+        keep: dict[int, Any],
+        parcel: Parcel,
+        parts: Mapping[str, Any],
+    ) -> tuple[bytes, list[Variable]]:
+        packer = _Packer(self, known, parcel)
+        try:
+            data = packer.pack(value, keep)
+        except Exception:
+            for label, part in parts.items():
+                try:
+                    self._try(part)
+                except Exception:
+                    raise refusal(part, label, self._try, _ADVICE) from None
+            raise
+        _borrowers.update(packer.classes.keys() - self._classes)
+        self._classes |= packer.classes.keys()
+        scopes.callers_classes.update(packer.classes)
+        return data, packer.needs
+
+    def _try(self, value: Any) -> bytes:
+        sources = self._sources.copy()
+        try:
+            return _Packer(self, {}, Parcel()).pack(value, {})
+        finally:
+            self._sources = sources
+
+    def _lend(self, needs: list[Variable], parcel: Parcel) -> set[Variable]:
+        # What ranks keep in their variables may call functions that an earlier run sent, so check those too.
+        reached: set[Variable] = set()
+        for pending, seen in ((needs, reached), (list(self._loans), set())):
+            while pending:
+                variable = pending.pop()
+                if variable not in seen and (seen is reached or variable not in reached):
+                    seen.add(variable)
+                    pending += self._update(variable, parcel)
+        in_use = {key for loan in self._loans.values() for key in loan.survey.owned}
+        parcel.forgotten = list(self._kept.keys() - in_use)
+        self._kept = {key: value for key, value in self._kept.items() if key in in_use}
+        return reached & self._loans.keys()
+
+    def _update(self, variable: Variable, parcel: Parcel) -> list[Variable]:
+        key, name = variable
+        loan = self._loans.get(variable)
+        if name not in self._scopes[key] or name == "__builtins__":
+            if self._loans.pop(variable, None):
+                parcel.loans.append((variable, None))
+            return []
+        survey = Survey(self._scopes[key][name])
+        unchanged = loan is not None and survey.matches(loan.survey, inside_too=key != NAMESPACE)
+        if loan and unchanged and not loan.sent:
+            return []
+        fingerprint = self._fingerprint(survey)
+        if loan and unchanged and fingerprint == loan.fingerprint:
+            return loan.needs
+        if loan and not unchanged and key != NAMESPACE and survey.root is loan.survey.root:
+            self._kept = {token: value for token, value in self._kept.items() if token not in survey.owned}
+        known = {token: _recall(token) for token in survey.owned.keys() & self._kept.keys()}
+        keep = {token: value for token, value in survey.owned.items() if token not in known}
+        try:
+            data, needs = self._pickle(
+                survey.root, known, keep, parcel, {f"the variable {name}": survey.root}
+            )
+        except Exception as error:
+            parcel.loans.append((variable, error))  # type: ignore[arg-type]
+            self._loans[variable] = _Loan(survey, None, [], sent=False)
+            return []
+        parcel.loans.append((variable, data))
+        self._kept |= keep
+        self._loans[variable] = _Loan(survey, fingerprint, needs, sent=True)
+        return needs
+
+    def _fingerprint(self, survey: Survey) -> object:
+        """Tells changes in what a survey does not look into, such as a class or a data frame."""
+        shared = survey.shared.values()
+        classes = [kind for kind in shared if isinstance(kind, type) and is_users_class(kind)]
+        members = [id(v) for kind in classes for name, v in vars(kind).items() if name != "__slotnames__"]
+        opaque = [value for value in shared if not isinstance(value, _CODE)]
+        with contextlib.suppress(Exception):
+            return members, opaque and hashlib.blake2b(self._try(opaque)).digest()
+        return None
+
+    def _submodules(self, code: types.CodeType) -> set[str]:
+        names = usage_of(code).names
+        visible = {"torch": sys.modules["torch"], "dist": sys.modules["torch.distributed"]}
+        values = (self._scopes[NAMESPACE].get(name, visible.get(name)) for name in names)
+        pending, found = [v.__name__ for v in values if isinstance(v, types.ModuleType)], set()
+        while pending:
+            parent = pending.pop()
+            children = [f"{parent}.{name}" for name in names]
+            pending += [child for child in children if getattr(sys.modules.get(child), "__spec__", None)]
+            if "." in parent and not self.must_send(sys.modules[parent]):
+                found.add(parent)
+        return found
+
+    def key_of(self, variables: dict[str, Any]) -> Hashable:
+        key = NAMESPACE if variables is self._scopes[NAMESPACE] else id(variables)
+        self._scopes[key] = variables
+        return key
+
+    def must_send(self, module: types.ModuleType) -> bool:
+        """Whether the ranks would not get this module by importing it."""
+        file = vars(module).get("__file__")
+        if "@pytest_ar" in vars(module) and origin_of(file or "") == Origin.USER:
+            return True
+        if module.__name__ == "__main__" or (file and origin_of(file) != Origin.USER):
+            return False
+        made_by_hand = file is None and vars(module).get("__spec__") is None and "." not in module.__name__
+        return bool(file or made_by_hand) and not self._ranks_can_import(module.__name__)
+
+    def add_source(self, file: str, parcel: Parcel) -> None:
+        lines = linecache.getlines(file)
+        if lines and self._sources.get(file) is not lines:
+            parcel.sources[file] = self._sources[file] = lines
+
+    def close(self) -> None:
+        _borrowers.subtract(self._classes)
+        for token in self._classes:
+            if not _borrowers[token]:
+                del _borrowers[token], scopes.callers_classes[token]
+        self._classes, self._loans, self._kept = set(), {}, {}
+
+
+def _recall(token: int) -> Any:
+    return scopes.recall, (token,)
+
+
+@functools.lru_cache(maxsize=4096)
+def _global_reads(code: types.CodeType) -> frozenset[str]:
+    def reads(code: types.CodeType) -> Iterator[str]:
+        yield from (i.argval for i in dis.get_instructions(code) if i.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+        for constant in code.co_consts:
+            yield from reads(constant) if isinstance(constant, types.CodeType) else ()
+
+    return frozenset(reads(code))

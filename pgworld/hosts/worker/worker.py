@@ -1,0 +1,263 @@
+"""A rank that has a process to itself. Its host gives it orders, each of which is a method's name."""
+
+import contextlib
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pgworld.collectives import recording
+from pgworld.collectives.backend import load_backend
+from pgworld.errors import BackendUnavailableError, UsageError
+from pgworld.hosts import meeting
+from pgworld.hosts.shipping import exceptions
+from pgworld.hosts.shipping.pickling import Pickler, Remote, refusal
+from pgworld.hosts.shipping.scopes import Parcel, Scopes, importable
+from pgworld.hosts.worker.connections import Connections
+from pgworld.hosts.worker.kernels import Kernels
+from pgworld.hosts.worker.ledger import Ledger
+from pgworld.hosts.worker.notices import FolderBoard, StoreBoard
+from pgworld.hosts.worker.standing import Verdict
+from pgworld.hosts.worker.watch import Watch
+from pgworld.isolation.generators import seed_rank
+from pgworld.isolation.namespace import starting_names
+from pgworld.options import Options
+from pgworld.patching import Patches
+from pgworld.per_rank import safe_repr
+from pgworld.scheduler import Unwind
+
+_RETURN_ADVICE = "It cannot leave the rank's process; take from it what you need, such as a state_dict()."
+
+
+@dataclass
+class Placement:
+    """Where a rank is, and how it finds the others."""
+
+    options: Options
+    rank: int
+    store: Any
+    """A `Store`, or the address and port of one."""
+    folder: str | None = None
+    """If all ranks are on one machine: a folder that they share."""
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Report:
+    """How a rank's part in a run went. `result` and `error` are pickled."""
+
+    result: bytes | None = None
+    shown_as: Remote | None = None
+    error: bytes | None = None
+    unwound_at: list[exceptions.Place] | None = None
+    stack: str = ""
+    verdict: Verdict | None = None
+    broken: bool = False
+    calls: list[tuple[Any, ...]] = field(default_factory=list)
+    call_count: int = 0
+
+
+class Worker:
+    def __init__(self, placement: Placement) -> None:
+        self.options, self.rank = options, rank = placement.options, placement.rank
+        self._patches, self._undo = Patches(), contextlib.ExitStack()
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(_borrowed_process(placement))
+            kind = (
+                options.backend if isinstance(options.backend, type) else load_backend(options.backend_name)
+            )
+            backend, store = kind.torch_backend(options), placement.store
+            if not isinstance(store, dist.Store):
+                store = dist.TCPStore(*store, wait_for_workers=False)
+            # A store serves one call at a time, and the program's may block.
+            own_store = dist.PrefixStore("pgworld", store.clone())
+            board = FolderBoard(placement.folder) if placement.folder else StoreBoard(own_store)
+            self._ledger = Ledger(options, board, lambda entries: self._watch.dispute(entries))
+            self._connections = Connections(options, rank, backend, store, self._ledger)
+            undo.callback(self._connections.close)
+            self._watch: Watch = Watch(
+                rank, options.world_size, own_store, self._ledger, self._connections.cut
+            )
+            undo.callback(self._watch.close)
+            undo.callback(self._patches.undo)
+            self._kernels = Kernels(self._connections, self._ledger)
+            self._kernels.install(self._patches)
+            self._connections.install(self._patches)
+            self._patches.set(recording, "current_state", partial(SimpleNamespace, endpoint=self._ledger))
+            self._scopes = Scopes(starting_names(rank, options.world_size))
+            self._seeded = False
+            self._undo = undo.pop_all()
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def inventory(self) -> Any:
+        self._connections.cut()
+        return self._connections.inventory()
+
+    def connect(self, epoch: int, inventories: dict[int, Any]) -> None:
+        self._ledger.start_over(epoch)
+        self._watch.start_over()
+        self._kernels.broken = False
+        self._connections.reconnect(inventories)
+
+    def run(self, number: int, ranks: Sequence[int], parcel: Parcel | Callable[[], Any]) -> Report:
+        """A parcel holds code, or else a function, the names of its keywords, and all of its arguments."""
+        report, ledger, watch = Report(), self._ledger, self._watch
+        ledger.run = number
+        ledger.waiting.clear()
+        if self.rank not in ranks:
+            with contextlib.suppress(Exception):  # The ranks that take part report it.
+                callable(parcel) or self._open(parcel)  # type: ignore[arg-type]
+            return report
+        with watch.watching(ranks, self.options.timeout):
+            try:
+                try:
+                    watch.armed = True
+                    self._perform(parcel, report)
+                finally:
+                    watch.armed = False
+            except BaseException as error:
+                # A library may have turned the Unwind into an exception of its own.
+                if isinstance(error, Unwind) or watch.unwound:
+                    places = exceptions.places_of(error)
+                    report.unwound_at = [place for place in places if place[0] != contextlib.__file__]
+                else:
+                    watch.stop(Verdict("failure"))
+                    report.error = self._dumps(self._scopes.explain(error))
+        report.verdict, report.stack = watch.verdict(), watch.stack
+        report.broken = self._kernels.broken or watch.unwound
+        report.calls, report.call_count = ledger.take_trace()
+        return report
+
+    def _perform(self, parcel: Parcel | Callable[[], Any], report: Report) -> None:
+        task, is_code = (parcel, False) if callable(parcel) else self._task(self._open(parcel))
+        if not self._seeded:
+            self._seeded = True
+            seed_rank(self.options.seed, self.rank)
+        self._connections.provide_default_group()
+        self._ledger.clock_origin = time.perf_counter()
+        result = task()
+        if is_code and result is not None:
+            with contextlib.suppress(Exception):
+                report.shown_as = Remote(safe_repr(result))
+        try:
+            report.result = self._send(result, "the result")
+        except UsageError:
+            if report.shown_as is None:
+                raise
+
+    def _task(self, contents: list[Any]) -> tuple[Callable[[], Any], bool]:
+        if len(contents) == 1:
+            return lambda: [self._scopes.evaluate(code) for code in contents[0]][-1], True
+        function, keywords, *arguments = contents
+        count = len(arguments) - len(keywords)
+        return partial(function, *arguments[:count], **dict(zip(keywords, arguments[count:]))), False
+
+    def _open(self, parcel: Parcel) -> list[Any]:
+        contents = self._scopes.open(parcel)
+        self._scopes.publish(self._patches)
+        return contents
+
+    def _dumps(self, value: Any) -> bytes:
+        return Pickler(self._scopes.stand_ins).dumps(value)
+
+    def _send(self, value: Any, label: str) -> bytes:
+        try:
+            return self._dumps(value)
+        except Exception:
+            raise refusal(value, label, self._dumps, _RETURN_ADVICE) from None
+
+    def get(self, name: str, parcel: Parcel) -> bytes | None:
+        self._open(parcel)
+        variables = self._scopes.namespace
+        if name not in variables:
+            return None
+        return self._send(variables[name], f"on rank {self.rank}, the variable {name}")
+
+    def assign(self, name: str, parcel: Parcel, is_for_this_rank: bool) -> None:
+        (value,) = self._open(parcel)
+        if is_for_this_rank:
+            self._scopes.assign(name, value)
+
+    def delete(self, name: str) -> None:
+        self._scopes.delete(name)
+
+    def names(self) -> set[str]:
+        return self._scopes.own()
+
+    def can_import(self, module: str) -> bool:
+        return importable(module)
+
+    def slow_imports(self) -> set[str]:
+        return {"torch._dynamo", "torch.distributed.tensor", "torch.distributed.fsdp"} & sys.modules.keys()
+
+
+def _follow(changes: dict[str, Any], from_scratch: bool) -> None:
+    """Take on what the caller has changed about its own process."""
+    meeting.change_environment(dict.fromkeys(os.environ if from_scratch else ()) | changes["environment"])
+    if changes.get("directory"):
+        os.chdir(changes["directory"])
+    sys.path[:] = changes.get("path", sys.path)
+    sys.argv[:] = changes.get("arguments", sys.argv)
+    torch.set_default_dtype(changes.get("dtype", torch.get_default_dtype()))
+
+
+@contextlib.contextmanager
+def _borrowed_process(placement: Placement) -> Iterator[None]:
+    """Set the process up for the rank. An engine or a torchrun script goes on afterwards as it was."""
+    options, threads = placement.options, torch.get_num_threads()
+    with meeting.environment(placement.variables):
+        if options.device == "cuda":
+            if not torch.cuda.is_available():
+                raise BackendUnavailableError(
+                    f"device='cuda' needs a GPU, and rank {placement.rank} sees none"
+                )
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        torch.set_num_threads(options.threads or threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
+
+class Desk:
+    """Takes orders, and answers each with a pickled pair: what it returned, and what it raised."""
+
+    def __init__(self) -> None:
+        self.worker: Worker | None = None
+        self.troubled = False
+        """The last order failed, so the other ranks may never finish theirs."""
+
+    def serve(self, order: str, *arguments: Any) -> bytes:
+        self.troubled, value = True, None
+        try:
+            if order == "start":
+                self.worker = Worker(*arguments)
+            elif order == "follow":
+                _follow(*arguments)
+            else:
+                value = getattr(self.worker, order)(*arguments)
+            self.troubled = isinstance(value, Report) and value.verdict is not None
+            return Pickler().dumps((value, None))
+        except Exception as error:
+            return Pickler().dumps((None, error))
+        finally:
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):
+                    stream.flush()
+
+    def serve_pickled(self, message: bytes) -> bytes:
+        try:
+            order = pickle.loads(message)
+        except Exception as error:
+            return Pickler().dumps((None, error))
+        return self.serve(*order)
