@@ -1,59 +1,90 @@
-"""The pytest plug-in."""
+"""The pytest plug-in: `@pytest.mark.world(4)` runs a test on every rank of a fresh world.
 
+pytest loads this for every run, so whatever needs torch is imported only once a marked test is set up.
+"""
+
+import unittest
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 
-import pgworld
+from pgworld.errors import UsageError
+from pgworld.pytest_plugin import fixtures, marker
+from pgworld.pytest_plugin.fixtures import pytest_fixture_setup, rank, world_size
+from pgworld.pytest_plugin.flags import default_timeout, pytest_addoption
+from pgworld.pytest_plugin.marker import pytest_generate_tests
+from pgworld.pytest_plugin.schedules import pytest_runtest_protocol, pytest_terminal_summary
+from pgworld.pytest_plugin.unittest_cases import pytest_make_collect_report
+
+__all__ = [
+    "pytest_addoption",
+    "pytest_fixture_setup",
+    "pytest_generate_tests",
+    "pytest_make_collect_report",
+    "pytest_runtest_protocol",
+    "pytest_terminal_summary",
+    "rank",
+    "world_size",
+]
+_MARKED = pytest.StashKey[bool]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "world(size, **options): run the test on every rank of a fresh world")
+    config.addinivalue_line("markers", marker.HELP)
+    default_timeout(config)  # A bad setting stops the run here.
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple | range) else [value]
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: Any) -> Generator[None, None, None]:
+    yield
+    if _MARKED not in item.stash:
+        fixtures.check_unmarked(item)
+    elif hasattr(item.obj, "hypothesis"):
+        from pgworld.pytest_plugin.examples import adjust_settings
+
+        adjust_settings(item)
 
 
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if marker := metafunc.definition.get_closest_marker("world"):
-        sizes, backends = _listed(marker.args[0] if marker.args else 4), _listed(marker.kwargs.get("backend"))
-        if len(sizes) * len(backends) > 1:
-            metafunc.fixturenames.append("_world")
-            cases = [(size, backend) for size in sizes for backend in backends]
-            metafunc.parametrize("_world", cases, ids=[f"{size}ranks-{backend}" for size, backend in cases])
+@pytest.hookimpl(specname="pytest_runtest_setup")
+def pytest_runtest_setup_marker(item: pytest.Item) -> None:
+    """This comes after the skip marks, and before the fixtures."""
+    if not isinstance(item, pytest.Function) or not marker.find_marker(item):
+        return
+    from pgworld.options import Options
 
-
-def _case(item: Any) -> tuple[int, dict[str, Any]]:
-    marker = item.get_closest_marker("world")
-    plain = _listed(marker.args[0] if marker.args else 4)[0], _listed(marker.kwargs.get("backend"))[0]
-    size, backend = item.callspec.params.get("_world", plain) if hasattr(item, "callspec") else plain
-    return size, {"timeout": 300, **marker.kwargs, "backend": backend}
-
-
-@pytest.fixture
-def rank() -> None:
-    """The calling rank."""
-
-
-@pytest.fixture
-def world_size(request: pytest.FixtureRequest) -> int:
-    """The number of ranks."""
-    return _case(request.node)[0]
-
-
-def _call(function: Any, **arguments: Any) -> None:
-    import torch.distributed as dist
-
-    function(**arguments | ({"rank": dist.get_rank()} if "rank" in arguments else {}))
+    try:
+        Options.parse(**marker.settings(item) or {})
+    except UsageError as error:
+        raise pytest.fail.Exception(f"bad @pytest.mark.world: {error}", pytrace=False) from None
+    item.stash[_MARKED] = True
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
-    if not pyfuncitem.get_closest_marker("world"):
+    if _MARKED not in pyfuncitem.stash:
         return None
-    size, options = _case(pyfuncitem)
-    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
-    with pgworld.World(size, **options) as world:
-        world.run(_call, pyfuncitem.obj, **arguments)
+    from pgworld.pytest_plugin.calling import call_function
+
+    call_function(pyfuncitem)
     return True
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item: Any) -> Generator[None, None, None]:
+    if _MARKED not in item.stash or not isinstance(item.instance, unittest.TestCase):
+        return (yield)
+    from pgworld.pytest_plugin.calling import on_ranks
+
+    with on_ranks(item):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item, call: Any) -> Generator[None, Any, Any]:
+    report = yield
+    if call.when == "call" and _MARKED in item.stash:
+        from pgworld.pytest_plugin.failures import add_to_report
+
+        add_to_report(item, report)
+    return report

@@ -1,0 +1,1 @@
+from support.suites import suite  # noqa: F401
