@@ -31,8 +31,11 @@ if TYPE_CHECKING:
     from pgworld.isolation.torch_world import RankWorld
     from pgworld.launch import run, spawn
     from pgworld.options import Options
-    from pgworld.pictures import show
+    from pgworld.pictures import Picture, show
     from pgworld.trace import Trace
+    from pgworld.trace.marking import tracing
+    from pgworld.trace.memory import Memory
+    from pgworld.trace.memory_tracker import track_memory
     from pgworld.world import World
 
 __version__ = "0.1.0"
@@ -45,6 +48,10 @@ _LAZY = {
     "assert_replicated": "collectives.replicas",
     "own": "isolation.extending",
     "run": "launch",
+    "Memory": "trace.memory",
+    "Picture": "pictures",
+    "tracing": "trace.marking",
+    "track_memory": "trace.memory_tracker",
     "show": "pictures",
     "Trace": "trace",
     "spawn": "launch",
@@ -61,9 +68,11 @@ __all__ = [
     "Error",
     "Fail",
     "InjectedFault",
+    "Memory",
     "MismatchError",
     "Options",
     "PerRank",
+    "Picture",
     "PortabilityError",
     "RaceError",
     "RankWorld",
@@ -77,6 +86,8 @@ __all__ = [
     "run",
     "show",
     "spawn",
+    "tracing",
+    "track_memory",
 ]
 
 
@@ -94,3 +105,7 @@ def __dir__() -> list[str]:
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext pgworld`."""
     importlib.import_module("pgworld.notebook").load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    importlib.import_module("pgworld.notebook").unload(shell)

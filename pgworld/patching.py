@@ -1,6 +1,5 @@
 """Changes to other modules that last while a world is open."""
 
-import contextlib
 import functools
 import importlib
 import sys
@@ -10,6 +9,8 @@ from typing import Any
 from pgworld.errors import UnsupportedError
 
 _ABSENT = object()
+_MOST_ROUTES = 256
+_routes: dict[tuple[int, Any], Callable[..., Any]] = {}
 
 
 def find(path: str) -> Any:
@@ -43,7 +44,7 @@ class Patches:
     """Replacements that can all be taken back."""
 
     def __init__(self) -> None:
-        self._undo = contextlib.ExitStack()
+        self._undo: list[Callable[[], object]] = []
         self._waiting: list[tuple[str, Callable[[], None]]] = []
 
     def set(self, holder: Any, name: str, value: Any) -> None:
@@ -59,9 +60,8 @@ class Patches:
 
     def wrap(self, path: str, replacement: Callable[..., Any]) -> None:
         """Route calls of the function at `path` to `replacement(original, *args, **kwargs)`."""
-        original = find(path)
         holder, name = find_holder(path)
-        wrapper = _route(original, replacement)
+        wrapper = _route(getattr(holder, name, None) or find(path), replacement)
         static = isinstance(vars(holder).get(name), staticmethod)
         self.set(holder, name, staticmethod(wrapper) if static else wrapper)
 
@@ -73,7 +73,7 @@ class Patches:
         self.set(cell, "cell_contents", _route(inner, replacement))
 
     def on_undo(self, action: Callable[[], object]) -> None:
-        self._undo.callback(action)
+        self._undo.append(action)
 
     def once_imported(self, module: str, action: Callable[[], None]) -> None:
         """Run `action` when `module` is there. Importing it ourselves could take seconds."""
@@ -87,12 +87,21 @@ class Patches:
 
     def undo(self) -> None:
         self._waiting.clear()
-        self._undo.close()
+        while self._undo:
+            self._undo.pop()()
 
 
 def _route(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    # Every first world sets the same patches, and starts sooner if their wrappers are kept.
+    key = id(original), replacement
+    if key in _routes:
+        return _routes[key]
+
     @functools.wraps(original)
     def routed(*args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs)
 
+    if len(_routes) > _MOST_ROUTES:
+        _routes.clear()
+    _routes[key] = routed
     return routed

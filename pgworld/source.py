@@ -31,7 +31,7 @@ def _roots() -> list[tuple[str, Origin]]:
     return [(os.path.join(path, ""), origin) for path, origin in roots]
 
 
-@functools.lru_cache(maxsize=8192)
+@functools.cache
 def origin_of(filename: str) -> Origin:
     for root, origin in _roots():
         if filename.startswith(root):
@@ -73,6 +73,9 @@ class Site(NamedTuple):
         return any(code.co_name == function and path in code.co_filename for code in self.through)
 
 
+_new_tuple = tuple.__new__
+
+
 def find_site(frame: FrameType | None) -> Site:
     """The innermost frame of the user's, or failing that of any package but torch."""
     through: list[CodeType] = []
@@ -80,10 +83,11 @@ def find_site(frame: FrameType | None) -> Site:
     while frame is not None:
         code = frame.f_code
         origin = origin_of(code.co_filename)
-        if not origin:
-            return Site(code, frame.f_lineno, tuple(through))
-        if origin == 1 and fallback is None:
-            fallback = Site(code, frame.f_lineno, tuple(through))
+        if origin < 2:
+            site = _new_tuple(Site, (code, frame.f_lineno, tuple(through)))
+            if not origin:
+                return site
+            fallback = fallback or site
         through.append(code)
         frame = frame.f_back
     return fallback or Site(None, 0, tuple(through))

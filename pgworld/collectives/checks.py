@@ -21,7 +21,9 @@ def inspect(round: Round) -> MismatchError | None:
     group, signature = calls[0].member.group, calls[0].signature
     uniform = all([call.signature == signature for call in calls])  # noqa: C419 - a list is quicker
     if uniform and group.last_agreed and group.last_agreed[0] == signature:
-        _, round.plain, round.large = group.last_agreed
+        signature, round.plain, round.large = group.last_agreed
+        for call in calls:
+            call.signature = signature  # The trace keeps the calls, and need not keep every copy of this.
     else:
         if error := disagreement(calls) or _flow_mismatch(calls, uniform):
             return error

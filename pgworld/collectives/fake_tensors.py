@@ -4,6 +4,7 @@ The mode answers an operator itself, so such calls never reach the kernels of `o
 """
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -18,9 +19,11 @@ from pgworld.collectives.standing_in import OBJECT_COLLECTIVES
 from pgworld.collectives.work import unseen
 from pgworld.isolation.rank import current_state
 from pgworld.patching import Patches
+from pgworld.source import find_site
 
 _FUNCTIONAL = ("_c10d_functional", "_dtensor")
 _INTEGERS = (torch.int32, torch.int64)
+_ARANGE = torch.ops.aten.arange.default
 _IN_CPP = torch._C.DispatchKey.CompositeExplicitAutograd
 
 
@@ -57,13 +60,13 @@ def _mode_is_on() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None and _is_run_for_real()
 
 
-def _pass_objects(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _outside_the_mode(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with unset_fake_temporarily() if _mode_is_on() else contextlib.nullcontext():
         return original(*args, **kwargs)
 
 
 def _keep_books(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """DDP reads the sizes and indices that it exchanges, so those tensors stay real while its buckets do not."""
+    """DDP reads the sizes and indices that it exchanges, so those stay real while its buckets do not."""
     if not _mode_is_on():
         return original(*args, **kwargs)
     before, _local.bookkeeping = _local.bookkeeping, True
@@ -71,6 +74,11 @@ def _keep_books(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     finally:
         _local.bookkeeping = before
+
+
+def _numbers_a_mesh() -> bool:
+    """Programs import `init_device_mesh` by name, so it cannot be wrapped."""
+    return _is_run_for_real() and find_site(sys._getframe()).passes("init_device_mesh")
 
 
 def _tensors(args: Any) -> list[Tensor]:
@@ -90,7 +98,9 @@ def install(patches: Patches, kernel_for: Callable[[Any, str], Callable[..., Any
         original: Callable[..., Any], mode: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, namespace = kwargs or {}, getattr(operator, "namespace", None)
-        if _local.bookkeeping and _only_integers(args, kwargs):
+        if (_local.bookkeeping and _only_integers(args, kwargs)) or (
+            operator is _ARANGE and _numbers_a_mesh()
+        ):
             return operator(*args, **kwargs)
         if (namespace != "c10d" and namespace not in _FUNCTIONAL) or not _is_run_for_real():
             return original(mode, operator, types, args, kwargs)
@@ -111,6 +121,7 @@ def install(patches: Patches, kernel_for: Callable[[Any, str], Callable[..., Any
     patches.wrap("torch._subclasses.fake_tensor:FakeTensorMode.dispatch", dispatch)
     patches.wrap("torch.distributed:_verify_params_across_processes", _keep_books)
     patches.wrap("torch.distributed:Reducer._rebuild_buckets", _keep_books)
+    patches.wrap("torch.distributed.device_mesh:DeviceMesh.__init__", _outside_the_mode)
     for name in OBJECT_COLLECTIVES:
-        patches.wrap_decorated(f"torch.distributed.distributed_c10d:{name}", _pass_objects)
+        patches.wrap_decorated(f"torch.distributed.distributed_c10d:{name}", _outside_the_mode)
     fsdp_chunks.install(patches)

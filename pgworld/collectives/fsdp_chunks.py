@@ -1,6 +1,6 @@
 """FSDP2 cuts each parameter into a chunk for every rank, and looks at two of them.
 
-With thousands of ranks that is nearly all of its start-up, so on the fake backend chunks are cut when asked for.
+With thousands of ranks that is nearly all of its start-up, so on `fake` they are cut when asked for.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,6 +1,8 @@
 """Notices a buffer that changes while its operation is in flight, and a handle that is dropped."""
 
 import ctypes
+import functools
+import os
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,17 +15,25 @@ from pgworld.collectives.groups import Endpoint
 from pgworld.collectives.work import sweep, unseen
 from pgworld.errors import RaceError
 from pgworld.patching import find
-from pgworld.source import Origin, origin_of
 
 _COMPARED_BYTES = 1 << 20
-_FRONT_END = ("distributed_c10d.py", "c10d_logger.py", "contextlib.py")
+_FRONT_END = (
+    "distributed_c10d.py",
+    "c10d_logger.py",
+    "contextlib.py",
+    os.path.join("collectives", "operators.py"),
+)
 _storage_of = find("torch._C:_storage_id")
 
 
 def _is_direct(call: Call) -> bool:
     """Whether the program called `torch.distributed` itself, rather than through DDP, DTensor or the like."""
-    files = [code.co_filename for code in call.site.through]
-    return all(file.endswith(_FRONT_END) or origin_of(file) == Origin.PGWORLD for file in files)
+    return not call.site.through or _is_front_end(call.site.through[-1].co_filename)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_front_end(file: str) -> bool:
+    return file.endswith(_FRONT_END)
 
 
 def _contents(tensor: Tensor) -> Any:

@@ -1,5 +1,6 @@
 """The host whose ranks are threads of this process."""
 
+import collections
 import contextlib
 import sys
 import time
@@ -35,6 +36,9 @@ class ThreadHost(Host):
         self._threads: dict[int, MainThread] = {}
         self._started: set[int] = set()
         self._taking_part: Sequence[int] = ()
+        self._worked: collections.deque[tuple[tuple[int, int], float]] = collections.deque(
+            maxlen=options.trace_limit
+        )
         kind = options.backend if isinstance(options.backend, type) else load_backend(options.backend_name)
         with floor, contextlib.ExitStack() as undo:
             self.backend = kind(options)
@@ -46,9 +50,10 @@ class ThreadHost(Host):
             self.scheduler = Scheduler(self.isolation.install, options.schedule)
             self.exchange = Exchange(options, self.backend, self.scheduler, self.isolation.ranks)
             undo.callback(self._end_threads)
-            for rank, state in self._ranks.items():
-                state.endpoint = self.exchange.endpoints[rank]
-                self._main_thread(state)
+            with self.scheduler.cores.staying_put():
+                for rank, state in self._ranks.items():
+                    state.endpoint = self.exchange.endpoints[rank]
+                    self._main_thread(state)
             undo.pop_all()
 
     def run(self, job: Job) -> Outcome:
@@ -93,6 +98,7 @@ class ThreadHost(Host):
             # Show where a rank was, and let a debugger open that frame.
             culprit = next((rank for rank in getattr(error, "ranks", ()) if rank in unwound), min(unwound))
             error.__traceback__ = unwound[culprit].__traceback__
+            vars(error)["pgworld_rank"] = culprit
         outcome.error = error
         return outcome
 
@@ -125,6 +131,7 @@ class ThreadHost(Host):
             finally:
                 strand.held, strand.interruptible_holds = 1, 0
             outcome.results[state.rank] = result
+            self._worked.append(((self.exchange.runs, state.rank), time.perf_counter() - state.clock_origin))
             self.exchange.flush()
         except BaseException as error:
             # A library may have turned the Unwind into an exception of its own.
@@ -188,9 +195,12 @@ class ThreadHost(Host):
             return {name for state in self._ranks.values() for name in self.isolation.namespace.own(state)}
 
     def trace(self) -> Trace:
-        exchange = self.exchange
+        exchange, options = self.exchange, self.options
         records = list(map(recording.to_record, exchange.calls))
-        return Trace(records, self.options.world_size, exchange.call_count - len(records), exchange.runs)
+        dropped, worked = exchange.call_count - len(records), dict(self._worked)
+        return Trace(
+            records, options.world_size, dropped, exchange.runs, worked=worked, real=options.real_values
+        )
 
     def inject(self, faults: Sequence[Fault]) -> None:
         self.exchange.faults.plan(faults)

@@ -4,8 +4,10 @@ Python's view is swapped at every hand-over. The C library's copy, which child p
 change, so it is brought up to date only before a child starts and when a run ends.
 """
 
+import functools
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from pgworld.isolation.slots import Slot, Spread, fixed
@@ -14,13 +16,15 @@ from pgworld.scheduler import current
 
 _environ: Any = os.environ
 _environb: Any = getattr(os, "environb", os.environ)
+_RANK_NAMES = ("RANK", "LOCAL_RANK", "ROLE_RANK")
+_ENCODED_RANK_NAMES = [_environ.encodekey(name) for name in _RANK_NAMES]
 _exported: set[Any] = set()
 """Keys whose value in the C library may be some rank's."""
 
 
 def launcher_variables(rank: int, size: int) -> dict[str, str]:
     """What torchrun sets for a worker on one machine."""
-    variables = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
+    variables = dict.fromkeys(_RANK_NAMES, str(rank))
     variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size))
     return variables | {
         "GROUP_RANK": "0",
@@ -59,8 +63,14 @@ class _RankVariables(dict[Any, Any]):
         return dict(self)
 
 
-def set_for_rank(variables: dict[str, str]) -> None:
-    encoded = {_environ.encodekey(key): _environ.encodevalue(value) for key, value in variables.items()}
+@functools.lru_cache(maxsize=1)
+def _encoded(variables: tuple[tuple[str, str], ...]) -> dict[Any, Any]:
+    return {_environ.encodekey(key): _environ.encodevalue(value) for key, value in variables}
+
+
+def set_for_rank(rank: int, common: tuple[tuple[str, str], ...]) -> None:
+    """`common` holds the launcher's variables for any one rank."""
+    encoded = _encoded(common) | dict.fromkeys(_ENCODED_RANK_NAMES, _environ.encodevalue(str(rank)))
     _environ._data.update(encoded)
     _environ._data.changed.update(encoded)
 
@@ -96,4 +106,4 @@ def _write(variables: dict[Any, Any]) -> None:
 
 
 os.register_at_fork(before=_before_child)
-DECLARATION = fixed(Slot(lambda: _environ._data, _write, _RankVariables, Spread.RANKS))
+DECLARATION = fixed(Slot(partial(getattr, _environ, "_data"), _write, _RankVariables, Spread.RANKS))

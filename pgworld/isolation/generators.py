@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import operator
 import random
 import struct
 from functools import partial
@@ -29,9 +30,9 @@ def seed_rank(seed: int, rank: int) -> None:
 
 
 def _memory_slot(address: int, size: int) -> Slot:
-    # Copying the bytes takes 0.1 us, where getstate and setstate take 10 us (Python) and 60 us (NumPy).
+    # Copying the bytes takes 0.1 us, where the libraries' own calls take from 1 us (torch) to 60 us (NumPy).
     view = memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
-    return Slot(view.tobytes, partial(view.__setitem__, slice(None)), same, Spread.UNDONE)
+    return Slot(view.tobytes, partial(operator.setitem, view, slice(None)), same, Spread.UNDONE)
 
 
 def _python_twister() -> Slot:
@@ -51,9 +52,25 @@ def _numpy_spare_normal() -> Slot:
     return _memory_slot(id(find("numpy.random.mtrand:_rand")) + offset, 16)
 
 
-_TORCH = Slot(torch.default_generator.get_state, torch.default_generator.set_state, same, Spread.UNDONE)
+def _torch_twister() -> Slot:
+    probe, marker = torch.Generator(), 0x1234_5678_9ABC_DEF0
+    probe.manual_seed(marker)
+    # The engine begins with its seed. The two normals that torch keeps in reserve follow it.
+    offset = ctypes.string_at(probe._cdata, 256).index(struct.pack("Q", marker))
+    size = 8 + 12 + 624 * 4 + 4 + 8 + 16
+    copy = torch.Generator()
+    for dtype in (torch.float32, torch.float64):
+        torch.empty(1, dtype=dtype, device="cpu").normal_(generator=probe)
+    ctypes.memmove(copy._cdata + offset, probe._cdata + offset, size)
+    if not torch.equal(copy.get_state(), probe.get_state()):
+        raise UnsupportedError(
+            f"pgworld does not know how torch {torch.__version__} lays out its CPU generator"
+        )
+    return _memory_slot(torch.default_generator._cdata + offset, size)
+
+
 _SLOTS = [
-    _TORCH,
+    _torch_twister(),
     _python_twister(),
     attribute_slot(find("random:_inst"), "gauss_next", spread=Spread.NOBODY),
     Slot(np.random.get_bit_generator, np.random.set_bit_generator, spread=Spread.NOBODY),

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pgworld.isolation import native
 from pgworld.isolation.rank import RankState, current_state
 from pgworld.patching import Patches
 
@@ -22,6 +23,7 @@ def widen(state: RankState) -> None:
     count = min(isolation.process_threads, max(_MOST_TEAM_THREADS // len(isolation.ranks), 1))
     if isolation.automatic_threads and state.intra_op_threads < count:
         state.intra_op_threads = count
+        native.keep_freed_memory()
         state.on_each_thread(lambda: torch.get_num_threads() == 1 and state.apply_intra_op_threads())
 
 

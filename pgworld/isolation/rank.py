@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from pgworld.isolation import torch_world
+from pgworld.isolation import native, torch_world
 from pgworld.isolation.swapping import Values
 from pgworld.scheduler import Owner
 from pgworld.scheduler.strand import local
@@ -48,6 +48,9 @@ class RankState(Owner):
         del torch_world.local.world
 
     def apply_intra_op_threads(self) -> None:
+        if local.strand is not None:
+            local.strand.scheduler.cores.release(local.strand)  # The team would inherit a pin.
+            local.strand.after_long_turn = native.dismiss_team if self.intra_op_threads > 1 else None
         torch.get_num_threads()  # A thread's first use would overwrite the count with the last one set.
         torch.set_num_threads(self.intra_op_threads)
 

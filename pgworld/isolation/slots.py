@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import enum
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 from pgworld.errors import UnsupportedError
@@ -43,23 +45,29 @@ class Slot:
     spread: Spread = Spread.EVERYONE
     container: Any = None
     """Set when the state is this object's contents."""
+    entry: tuple[dict[Any, Any], Any] | None = None
+    """Set when the state is one entry of a dict, which can be read without a call."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Declaration:
     """A slot that can be made once `module` is imported. Unless `required`, some releases lack it."""
 
     module: str
     make: Callable[[], Slot]
     required: bool = True
+    _made: tuple[Any, Slot | None] = (None, None)
 
     def resolve(self) -> Slot | None:
-        try:
-            return self.make()
-        except UnsupportedError:
-            if self.required:
-                raise
-            return None
+        module = sys.modules[self.module]
+        if self._made[0] is not module:
+            try:
+                self._made = module, self.make()
+            except UnsupportedError:
+                if self.required:
+                    raise
+                self._made = module, None
+        return self._made[1]
 
 
 def same(value: Any) -> Any:
@@ -72,10 +80,13 @@ def copy_container(value: Any) -> Any:
 
 def attribute_slot(holder: Any, name: str, start: Callable[[Any], Any] | None = None, **more: Any) -> Slot:
     """For an attribute that may also be absent, or inherited."""
-    if not hasattr(holder, "__dict__") or (name not in vars(holder) and not isinstance(holder, type)):
+    if not hasattr(holder, "__dict__") or (
+        name not in vars(holder) and not isinstance(holder, type | ModuleType)
+    ):
         read = partial(getattr, holder, name, ABSENT)
     else:
         read = partial(vars(holder).get, name, ABSENT)
+        more["entry"] = None if isinstance(holder, type) else (vars(holder), name)
 
     def write(value: Any) -> None:
         if read() is value:
@@ -89,6 +100,14 @@ def attribute_slot(holder: Any, name: str, start: Callable[[Any], Any] | None = 
     return Slot(read, write, start, **more)
 
 
+def entry_slot(holder: Any, name: str, start: Callable[[Any], Any] | None, spread: Spread) -> Slot:
+    """For an attribute that is always there."""
+    entries = vars(holder)
+    return Slot(
+        partial(entries.get, name), partial(entries.__setitem__, name), start, spread, entry=(entries, name)
+    )
+
+
 def item_slot(mapping: dict[Any, Any], key: Any, start: Callable[[Any], Any] | None = same) -> Slot:
     def write(value: Any) -> None:
         if value is ABSENT:
@@ -96,7 +115,7 @@ def item_slot(mapping: dict[Any, Any], key: Any, start: Callable[[Any], Any] | N
         else:
             mapping[key] = value
 
-    return Slot(partial(mapping.get, key, ABSENT), write, start, Spread.NOBODY)
+    return Slot(partial(mapping.get, key, ABSENT), write, start, Spread.NOBODY, entry=(mapping, key))
 
 
 def contents_slot(container: Any) -> Slot:
@@ -130,9 +149,9 @@ def private(
 
     def make() -> Slot:
         holder, name = find_holder(path)
-        if isinstance(holder, type):
+        if isinstance(holder, type) or name not in vars(holder):
             return attribute_slot(holder, name, start, spread=spread)
-        return Slot(partial(getattr, holder, name), partial(setattr, holder, name), start, spread)
+        return entry_slot(holder, name, start, spread)
 
     return _declare(path, make, required)
 

@@ -1,13 +1,16 @@
 """Keeps each rank's values of the slots, and swaps them in at a hand-over."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from operator import call
 from typing import Any
 
-from pgworld.isolation.slots import Slot, Spread, copy_container
+from pgworld.isolation.slots import ABSENT, Slot, Spread, copy_container
 
-_COMPARED, _CONTENTS, _PRIVATE = range(3)
+_ENTRIES, _COMPARED, _CONTENTS, _PRIVATE = range(4)
+_ALL_ABSENT = itertools.repeat(ABSENT)
+_get = dict.get
 Snapshot = dict[Slot, Any]
 
 
@@ -15,19 +18,23 @@ class Values:
     """One rank's, or the process's, value of every slot. Stale while that party is installed."""
 
     def __init__(self) -> None:
-        self.banks: list[list[Any]] = [[], [], []]
+        self.banks: list[list[Any]] = [[], [], [], []]
 
 
 def _bank_of(slot: Slot) -> int:
-    return _PRIVATE if slot.start else _COMPARED if slot.container is None else _CONTENTS
+    if slot.start:
+        return _PRIVATE
+    return _ENTRIES if slot.entry else _COMPARED if slot.container is None else _CONTENTS
 
 
 class Swapper:
     def __init__(self, ranks: list[Values]) -> None:
         self.process = self.installed = Values()
         self.ranks = ranks
-        self._slots: list[list[Slot]] = [[], [], []]
+        self._slots: list[list[Slot]] = [[], [], [], []]
         # Flat lists, so that a hand-over is a few loops in C.
+        self._dicts: list[dict[Any, Any]] = []
+        self._keys: list[Any] = []
         self._compared_readers: list[Callable[[], Any]] = []
         self._containers: list[Any] = []
         self._private_readers: list[Callable[[], Any]] = []
@@ -36,10 +43,13 @@ class Swapper:
     def install(self, values: Values) -> None:
         leaving, arriving = self.installed.banks, values.banks
         self.installed = values
+        leaving[_ENTRIES] = entries = list(map(_get, self._dicts, self._keys, _ALL_ABSENT))
         leaving[_COMPARED] = compared = list(map(call, self._compared_readers))
         leaving[_PRIVATE] = list(map(call, self._private_readers))
         if self._containers != leaving[_CONTENTS]:
             leaving[_CONTENTS] = [container.copy() for container in self._containers]
+        if entries != arriving[_ENTRIES]:
+            self._write_differences(_ENTRIES, entries, arriving[_ENTRIES])
         if compared != arriving[_COMPARED]:
             self._write_differences(_COMPARED, compared, arriving[_COMPARED])
         if leaving[_CONTENTS] != arriving[_CONTENTS]:
@@ -53,14 +63,19 @@ class Swapper:
 
     def add(self, *slots: Slot) -> None:
         """Start swapping slots. Their present values count as the process's."""
+        added: list[list[Slot]] = [[], [], [], []]
         for slot in slots:
-            bank, value = _bank_of(slot), slot.read()
-            self._slots[bank].append(slot)
-            self.process.banks[bank].append(value)
+            added[_bank_of(slot)].append(slot)
+        for bank, new in enumerate(added):
+            values = [slot.read() for slot in new]
+            self._slots[bank] += new
+            self.process.banks[bank] += values
+            starts = [slot.start for slot in new if slot.start]
             for rank in self.ranks:
-                rank.banks[bank].append(slot.start(value) if slot.start else value)
-            if slot.start and self.installed is not self.process:
-                slot.write(self.installed.banks[bank][-1])
+                own = list(map(call, starts, values)) if starts else values
+                rank.banks[bank] += own
+                if starts and rank is self.installed:
+                    list(map(call, [slot.write for slot in new], own))
         self._flatten()
 
     def remove(self, slot: Slot) -> None:
@@ -85,7 +100,9 @@ class Swapper:
         return bank, self._slots[bank].index(slot)
 
     def _flatten(self) -> None:
-        compared, contents, private = self._slots
+        entries, compared, contents, private = self._slots
+        self._dicts = [slot.entry[0] for slot in entries if slot.entry]
+        self._keys = [slot.entry[1] for slot in entries if slot.entry]
         self._compared_readers = [slot.read for slot in compared]
         self._containers = [slot.container for slot in contents]
         self._private_readers = [slot.read for slot in private]

@@ -6,6 +6,8 @@ import logging
 import os
 import sys
 import warnings
+import weakref
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +18,7 @@ from pgworld.isolation.slots import (
     Declaration,
     Slot,
     Spread,
+    attribute_slot,
     contents,
     fixed,
     item_slot,
@@ -96,9 +99,9 @@ TABLE: list[Declaration] = [
     setting("sys:excepthook"),
     setting("builtins:print"),
     fixed(Slot(partial(getattr, warnings, "filters"), _set_warning_filters, list, Spread.RANKS)),
-    fixed(Slot(partial(getattr, warnings, "_showwarnmsg_impl"), _set_warning_recorder)),
+    fixed(replace(attribute_slot(warnings, "_showwarnmsg_impl"), write=_set_warning_recorder)),
     setting("warnings:showwarning"),
-    fixed(Slot(partial(getattr, logging.root.manager, "disable"), logging.disable)),
+    fixed(replace(attribute_slot(logging.root.manager, "_disable"), write=logging.disable)),
     setting("multiprocessing.context:_default_context._actual_context"),
     # torch's switches.
     *switches.DECLARATIONS,
@@ -172,5 +175,6 @@ TABLE: list[Declaration] = [
         private(f"accelerate.state:{name}._shared_state", _fresh, Spread.NOBODY, required=False)
         for name in ("PartialState", "AcceleratorState", "GradientState")
     ),
+    private("tqdm.std:tqdm._instances", lambda _: weakref.WeakSet(), Spread.NOBODY),
     setting("lightning_utilities.core.rank_zero:rank_zero_only.rank", required=False),
 ]

@@ -49,6 +49,7 @@ class Isolation:
         self.sink: Callable[[int, str, str], None] | None = None
         self.compiled: set[CodeType] = set()
         self.swapper = Swapper([rank.values for rank in self.ranks])
+        self._variables = tuple(environment.launcher_variables(0, options.world_size).items())
         self._claimed: set[Hashable] = set()
         self._declared = 0
         self._unresolved: list[Declaration] = []
@@ -101,7 +102,7 @@ class Isolation:
     def start_rank(self, rank: RankState) -> None:
         """On the rank's thread, before its first job."""
         generators.seed_rank(self._options.seed, rank.rank)
-        environment.set_for_rank(environment.launcher_variables(rank.rank, self._options.world_size))
+        environment.set_for_rank(rank.rank, self._variables)
 
     def start_job(self, rank: RankState) -> None:
         if rank.repairs:

@@ -95,6 +95,9 @@ class Strand:
         self.thread_state = 0
 
         self.native_id = 0
+        self.after_long_turn: Callable[[], object] | None = None
+        self.quick_turns = 0
+        self.turn_began = 0.0
         self.pinned_to: int | None = None
         self.polling_since = 0.0
         self.last_poll = (0, 0.0, 0.0)

@@ -126,6 +126,7 @@ class Supervisor:
     def _watch(self, holder: Strand, now: float) -> None:
         """Take the turn from a strand that is blocked, or spins."""
         scheduler = self._scheduler
+        scheduler.cores.release(holder)  # So that the system can move us off a core that others want.
         cpu, cpu_before = probes.cpu_time(holder), self._cpu
         self._cpu = cpu
         if scheduler.turns != self._turn:

@@ -22,6 +22,8 @@ class MainThread:
         )
         self.strand = Strand(scheduler, owner, thread, main=True)
         self._job: Callable[[], None] | None = None
+        # Waiting for each thread to come up would double the time that a world takes to start.
+        vars(vars(thread)["_started"])["wait"] = bool
         thread.start()
         scheduler.add(self.strand)
 

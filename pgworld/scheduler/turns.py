@@ -14,6 +14,7 @@ from pgworld.scheduler.strand import Owner, State, Strand, Wait, local
 
 _RUNNING, _READY, _PARKED = State.RUNNING, State.READY, State.PARKED
 _IDLE_POLL_CPU_SECONDS = 0.001
+_LONG_TURN_SECONDS = 0.002
 
 
 class Scheduler:
@@ -132,7 +133,6 @@ class Scheduler:
 
     def add(self, strand: Strand) -> None:
         """Enrol a strand whose thread has started, and calls `arrive` first."""
-        strand.native_id = strand.thread.native_id or 0
         with self.mutex:
             self.strands[strand] = None
             strand.owner.strands.append(strand)
@@ -140,12 +140,13 @@ class Scheduler:
     def arrive(self, strand: Strand) -> None:
         local.strand = strand
         strand.thread_state = traps.thread_state()
-        self.cores.enlist()
+        strand.native_id = threading.get_native_id()
+        self.cores.enlist(strand)
 
     def start(self, strand: Strand) -> None:
         """Queue an idle strand, whose thread is in `await_start` or about to be."""
         with self.mutex:
-            strand.unwound = 0
+            strand.unwound = strand.quick_turns = 0
             if strand.main:
                 self.busy.add(strand)
             self._enqueue(strand)
@@ -250,7 +251,7 @@ class Scheduler:
         self.holder = strand = ready.popleft()
         strand.state = _RUNNING
         self.turns += 1
-        if leaving is not None and strand is not leaving:
+        if strand is not leaving:
             self.cores.pull(strand)
         strand.gate.release()
 
@@ -270,15 +271,22 @@ class Scheduler:
 
     def _take_turn(self, strand: Strand, interruptible: bool = True) -> None:
         left_at = time.perf_counter()
+        if (
+            strand.after_long_turn
+            and left_at - strand.turn_began > _LONG_TURN_SECONDS
+            and self.holder is not strand
+        ):
+            strand.after_long_turn()
         strand.gate.acquire()
-        self.cores.release(strand)
+        self.cores.wake_up(strand, left_at - strand.turn_began)
         if strand.released:
             local.strand = None
         elif strand.owner is not self._installed:
             self._installed = strand.owner
             self._install(strand.owner)
+        strand.turn_began = time.perf_counter()
         if strand.main:
-            strand.owner.clock_origin += time.perf_counter() - left_at
+            strand.owner.clock_origin += strand.turn_began - left_at
         while strand.errands:
             strand.errands.pop()()
         if strand.doomed and interruptible:
