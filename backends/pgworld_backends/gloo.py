@@ -1,7 +1,6 @@
 """torch's `ProcessGroupGloo`, one for each member of a group, connected over loopback."""
 
 import os
-import resource
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -11,24 +10,15 @@ import torch
 import torch.distributed as dist
 
 from pgworld import Backend, BackendUnavailableError, Communicator, Options
+from pgworld_backends.descriptors import check_descriptors
 from pgworld_backends.torch_groups import TIMEOUT, Start, TorchCommunicator
 
 _INTEGERS = {torch.int8, torch.uint8, torch.int32, torch.int64}
 _NUMBERS = {*_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64}
-_SPARE_DESCRIPTORS = 16
 
 
 def _check_descriptors(size: int) -> None:
-    """Gloo aborts the process if it runs out of them while it connects."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = size * (size + 3)
-    total = len(os.listdir("/dev/fd")) + needed + _SPARE_DESCRIPTORS
-    if limit != resource.RLIM_INFINITY and total > limit:
-        raise BackendUnavailableError(
-            f"a Gloo group of {size} ranks needs {needed:,} more file descriptors, and this process may have "
-            f"only {limit:,} open in all. Raise the limit with `ulimit -n {total}`, use fewer ranks, or use "
-            "backend='memory', which needs none."
-        )
+    check_descriptors(size * (size + 3), f"a Gloo group of {size} ranks")
 
 
 def _all_at_once(action: Callable[[int], object], size: int) -> None:

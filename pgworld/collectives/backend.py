@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -33,7 +33,7 @@ class Communicator(abc.ABC):
     """Where each member's tensors must be, if that matters. pgworld copies others there and back."""
 
     def reduces(self, dtype: "torch.dtype", op: str) -> bool:
-        """If not, pgworld converts the tensors to float32, float64 or int64 and back."""
+        """If not, pgworld reduces them in a wider dtype, as real and imaginary parts, or bit by bit."""
         return True
 
     def carries(self, dtype: "torch.dtype") -> bool:
@@ -97,6 +97,18 @@ class Communicator(abc.ABC):
         """The group has been destroyed, or the world closed."""
 
 
+class ProcessCommunicator(Communicator):
+    """One that can also serve a single member, for a rank that is a process of its own.
+
+    Lists of members then hold only that one, and the root's lists are empty on other ranks. It must override
+    every collective, since the defaults reach into other members' tensors.
+    """
+
+    @abc.abstractmethod
+    def start_message(self, tensor: "Tensor", destination: int, source: int, tag: int) -> Callable[[], None]:
+        """Post this member's end of a message. The result is called, on another thread, to wait for it."""
+
+
 def deliver(
     communicator: Communicator, output: "Tensor", destination: int, input: "Tensor", source: int
 ) -> None:
@@ -113,7 +125,7 @@ def spare_all_but(root: int, tensors: "list[Tensor]") -> "list[Tensor]":
 
 
 class Part(NamedTuple):
-    """What one rank passed to an operation. Each side is a tensor, a list with one for each member, or None."""
+    """What one rank passed. Each side is a tensor, a list with one for each member, or None."""
 
     rank: int
     input: Any
@@ -144,6 +156,11 @@ class Backend(abc.ABC):
     def __init__(self, options: "Options") -> None:
         """Raise `BackendUnavailableError` if this machine cannot run such a world."""
         self.options = options
+
+    @classmethod
+    def version(cls) -> str:
+        """The library's name and version, for `pgworld doctor`."""
+        return ""
 
     @classmethod
     def torch_backend(cls, options: "Options") -> str:

@@ -216,7 +216,8 @@ def _kernel_for_fake_tensors(operator: Any, device: str) -> Callable[..., Any] |
     return build and _kernel(operator, device, shapes_only, lambda *_: NotImplemented)
 
 
-def install(patches: Patches) -> None:
+def override(patches: Patches, make_kernel: Callable[..., Callable[..., Any]]) -> None:
+    """Replace the kernel of each c10d operator. `make_kernel` takes the arguments that `_kernel` does."""
     library = torch.library.Library("c10d", "IMPL")
     patches.on_undo(library._destroy)
     with warnings.catch_warnings():
@@ -229,5 +230,11 @@ def install(patches: Patches) -> None:
                 if operator.has_kernel_for_dispatch_key(dispatch_key := getattr(torch._C.DispatchKey, key)):
                     torchs_own = torch.library.get_kernel(operator, key).call_boxed
                     foreign = functools.partial(torchs_own, torch._C.DispatchKeySet(dispatch_key))
-                    library.impl(name, _kernel(operator, device, build, foreign), key, allow_override=True)
+                    library.impl(
+                        name, make_kernel(operator, device, build, foreign), key, allow_override=True
+                    )
+
+
+def install(patches: Patches) -> None:
+    override(patches, _kernel)
     fake_tensors.install(patches, _kernel_for_fake_tensors)

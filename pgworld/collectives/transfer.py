@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pgworld.collectives import standing_in
-from pgworld.collectives.backend import Communicator, StandIn, deliver
+from pgworld.collectives import detours, standing_in
+from pgworld.collectives.backend import Communicator, ProcessCommunicator, StandIn, deliver
 from pgworld.collectives.call import Call, each_tensor
 from pgworld.collectives.groups import Round
 from pgworld.collectives.work import unseen
-from pgworld.errors import UnsupportedError
 from pgworld.patching import find
 
 _storage_of = find("torch._C:_storage_id")
 _without_overrides = find("torch._C:DisableTorchFunction")
-_SIGN_BIT = torch.iinfo(torch.int64).min
+_below_autograd = find("torch._C:_AutoDispatchBelowAutograd")
 
 
 def move(communicator: Communicator | StandIn, round: Round) -> None:
@@ -32,12 +31,31 @@ def move(communicator: Communicator | StandIn, round: Round) -> None:
             inputs = [call.inputs[part] for call in calls]
             outputs = inputs if first.outputs is first.inputs else [call.outputs[part] for call in calls]
             if first.signature.device.startswith("sparse"):
-                _all_reduce_sparse(communicator, inputs, first.signature.reduce_op)
+                with _below_autograd():  # Adding sparse tensors insists on it.
+                    _all_reduce_sparse(communicator, inputs, first.signature.reduce_op)
             elif round.plain and (communicator.devices is None or _in_place(communicator.devices, calls)):
                 _move_dense(communicator, calls, inputs, outputs)
             else:
                 _move_through_flat(communicator, calls, inputs, outputs)
     return None
+
+
+def start_message(communicator: ProcessCommunicator, call: Call) -> Callable[[], None]:
+    """Post a send or receive whose other end is in another process. The result waits for it."""
+    assert call.peer is not None
+    tensor, own = call.inputs[0], call.member.rank
+    with unseen(), _without_overrides():
+        flat = _flat(tensor)
+        ends = (own, call.peer) if call.writes else (call.peer, own)
+        wait = communicator.start_message(detours.as_bytes(flat), *ends, call.tag)
+
+    def finish() -> None:
+        wait()
+        if call.writes and not tensor.is_contiguous():
+            with unseen(), _without_overrides():
+                tensor.copy_(flat.view(tensor.shape))
+
+    return finish
 
 
 def _each(function: Callable[[Tensor], Tensor], entry: Any) -> Any:
@@ -73,13 +91,8 @@ def _viewed(view: Callable[[Tensor], Tensor], inputs: list[Any], outputs: list[A
     return viewed, viewed if outputs is inputs else [_each(view, entry) for entry in outputs]
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
-    # A tensor of one element or none counts as contiguous whatever its stride, but `view` wants a stride of 1.
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def _carried(communicator: Communicator, inputs: list[Any]) -> bool:
-    return communicator.carries(next(each_tensor(inputs)).dtype)
+def _carried(communicator: Communicator, entries: list[Any]) -> bool:
+    return communicator.carries(next(each_tensor(entries)).dtype)
 
 
 def _apart(call: Call, input: Any, output: Any) -> Any:
@@ -100,6 +113,14 @@ def _blocks(entry: Any, count: int) -> list[Tensor]:
     return entry if type(entry) is list else list(entry.view(-1).tensor_split(count))
 
 
+def _size(call: Call) -> int:
+    return len(call.member.group.ranks)
+
+
+def _roots_blocks(call: Call, entries: list[Any]) -> list[Tensor]:
+    return next((_blocks(entry, _size(call)) for entry in entries if entry is not None), [])
+
+
 def _move_dense(communicator: Communicator, calls: list[Call], inputs: list[Any], outputs: list[Any]) -> None:
     first = calls[0]
     kind, root, reduce_op = first.signature[:3]
@@ -107,19 +128,19 @@ def _move_dense(communicator: Communicator, calls: list[Call], inputs: list[Any]
         inputs = list(map(_apart, calls, inputs, outputs))
     if reduce_op is not None:
         return _reduce(communicator, calls, inputs, outputs, reduce_op)
-    if not _carried(communicator, inputs):
-        inputs, outputs = _viewed(_as_bytes, inputs, outputs)
+    if not _carried(communicator, inputs + outputs):
+        inputs, outputs = _viewed(detours.as_bytes, inputs, outputs)
     if kind == "all_gather":
         if any(type(entry) is list for entry in outputs):
-            communicator.all_gather([_blocks(entry, len(calls)) for entry in outputs], inputs)
+            communicator.all_gather([_blocks(entry, _size(first)) for entry in outputs], inputs)
         else:
             communicator.all_gather_single(outputs, inputs)
     elif kind == "broadcast":
         communicator.broadcast(inputs, root)
     elif kind == "gather":
-        communicator.gather(_blocks(outputs[root], len(calls)), inputs, root)
+        communicator.gather(_roots_blocks(first, outputs), inputs, root)
     elif kind == "scatter":
-        communicator.scatter(outputs, inputs[root], root)
+        communicator.scatter(outputs, _roots_blocks(first, inputs), root)
     elif kind == "all_to_all":
         communicator.all_to_all(outputs, inputs)
     else:
@@ -134,49 +155,24 @@ def _reduce(
     if name != "PREMUL_SUM" and communicator.reduces(outputs[0].dtype, op):
         _reduce_natively(communicator, calls[0], inputs, outputs, op)
         if name == "AVG":
-            _divide([output for call, output in zip(calls, outputs) if call.writes], len(calls))
+            _divide([output for call, output in zip(calls, outputs) if call.writes], _size(calls[0]))
         return
-    native = communicator.reduces(outputs[0].dtype, op)
-    in_halves = outputs[0].is_complex() and not native
-    if in_halves and op != "SUM":
-        raise UnsupportedError(f"this backend cannot reduce {outputs[0].dtype} with ReduceOp.{name}")
-    ordered = op in ("MIN", "MAX")
+    detour = detours.choose(communicator, outputs[0].dtype, op)
 
     def staged(call: Call, entry: Any) -> Any:
-        entry = _each(torch.clone if native else lambda tensor: _widen(tensor, ordered), entry)
+        entry = _each(detour.encode, entry)
         return (
             entry if call.factor is None else _each(lambda tensor: tensor.copy_(tensor * call.factor), entry)
         )
 
     wide_inputs = list(map(staged, calls, inputs))
     wide_outputs = wide_inputs if outputs is inputs else list(map(staged, calls, outputs))
-    operands = _viewed(_as_real, wide_inputs, wide_outputs) if in_halves else (wide_inputs, wide_outputs)
-    _reduce_natively(communicator, calls[0], *operands, op)
+    _reduce_natively(communicator, calls[0], wide_inputs, wide_outputs, detour.op)
     for call, output, wide in zip(calls, outputs, wide_outputs):
         if call.writes:
             if name == "AVG":
-                _divide([wide], len(calls))
-            if output.dtype is torch.uint64 and not native:
-                wide = (wide ^ _SIGN_BIT if ordered else wide).view(torch.uint64)
-            output.copy_(wide)
-
-
-def _as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor).view(-1)
-
-
-def _widen(tensor: Tensor, ordered: bool) -> Tensor:
-    if tensor.dtype is torch.uint64:
-        # Flipping the top bit makes signed comparison give the unsigned order.
-        return tensor.view(torch.int64) ^ (_SIGN_BIT if ordered else 0)
-    wide = (
-        torch.complex64
-        if tensor.is_complex()
-        else torch.float32
-        if tensor.is_floating_point()
-        else torch.int64
-    )
-    return tensor.to(torch.promote_types(wide, tensor.dtype) if tensor.itemsize >= 8 else wide, copy=True)
+                _divide([wide], _size(call))
+            output.copy_(detour.decode(wide).view(output.shape))
 
 
 def _reduce_natively(
@@ -188,13 +184,13 @@ def _reduce_natively(
     elif kind == "reduce":
         communicator.reduce(inputs, op, root)
     elif any(type(entry) is list for entry in inputs):
-        communicator.reduce_scatter(outputs, [_blocks(entry, len(outputs)) for entry in inputs], op)
+        communicator.reduce_scatter(outputs, [_blocks(entry, _size(call)) for entry in inputs], op)
     else:
         communicator.reduce_scatter_single(outputs, inputs, op)
 
 
 def _divide(tensors: list[Tensor], count: int) -> None:
-    if tensors[0].is_floating_point() or tensors[0].is_complex():
+    if tensors and (tensors[0].is_floating_point() or tensors[0].is_complex()):
         torch._foreach_div_(tensors, count)
     else:
         for tensor in tensors:
@@ -210,7 +206,9 @@ def _all_reduce_sparse(communicator: Communicator, tensors: list[Tensor], name: 
         inputs = [_flat(piece).to(device) for piece, device in zip(pieces, devices)]
         outputs = [[own.new_zeros(input.shape) for input in inputs] for own in inputs]
         sent, received = (
-            (inputs, outputs) if _carried(communicator, inputs) else _viewed(_as_bytes, inputs, outputs)
+            (inputs, outputs)
+            if _carried(communicator, inputs)
+            else _viewed(detours.as_bytes, inputs, outputs)
         )
         communicator.all_gather(received, sent)
         gathered.append([[flat.view(piece.shape) for flat, piece in zip(row, pieces)] for row in outputs])
