@@ -1,6 +1,6 @@
 """Many ranks of `torch.distributed` in one process.
 
-Importing this package does not import torch; starting a world does.
+Importing this package does not import torch; starting a world does. PYTEST_DONT_REWRITE
 """
 
 import importlib
@@ -92,6 +92,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("conformance", "testing"):
+        return importlib.import_module(f"pgworld.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'pgworld' has no attribute {name!r}")
     globals()[name] = value = getattr(importlib.import_module(f"pgworld.{_LAZY[name]}"), name)

@@ -61,7 +61,7 @@ class Site(NamedTuple):
         if self.file is None:
             return ""
         shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-        cell = shell and shell.compile.format_code_name(self.file)
+        cell = shell and getattr(shell.compile, "format_code_name", lambda _: None)(self.file)
         return f"{' '.join(cell) if cell else os.path.basename(self.file)}:{self.line}"
 
     @property

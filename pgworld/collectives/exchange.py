@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NoReturn
 
-from pgworld.collectives import checks, deadlocks, races, recording, transfer
+from pgworld.collectives import checks, deadlocks, races, recording, streams, transfer
 from pgworld.collectives.backend import Backend
 from pgworld.collectives.call import Call
 from pgworld.collectives.faults import Faults
@@ -204,6 +204,8 @@ class Exchange:
             return ()
         if self.strict:
             self.strict.on_message(call)
+        if call.peer is None and len(member.group.members) == 1 < len(member.group.ranks):
+            call.peer = int(member.rank == 0)  # Only ranks that do not really run could send.
         other = member if call.peer is None else member.group.member_at.get(call.peer)
         if other is None:  # The peer is one of the ranks that do not really run.
             call.round = Round([call], 0)
@@ -252,6 +254,8 @@ class Exchange:
         calls, strand = round.calls, local.strand
         assert strand is not None
         group = calls[0].member.group
+        if on_gpu := calls[0].signature.device.endswith("cuda"):
+            streams.drain(calls)
         watched = races.overlapping(calls)
         if watched and (error := races.first_change(watched)):
             self.fail(error)
@@ -267,6 +271,8 @@ class Exchange:
                 if group.communicator is None:
                     group.communicator = self.backend.connect(group.ranks)
                 transfer.move(group.communicator, round)
+                if on_gpu:
+                    streams.drain(calls)
         except Exception as error:
             for call in calls:
                 self.abandon(call, error)

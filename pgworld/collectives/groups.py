@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from pgworld.collectives.backend import Communicator
+from pgworld.collectives.backend import Communicator, StandIn
 from pgworld.collectives.call import Call, Signature
 from pgworld.isolation.rank import RankState
 
@@ -75,7 +75,7 @@ class Group:
         """The calls of `new_group` for it, members' or not, until every rank has made one."""
         self.forming: Round | None = None
         self.last_agreed: tuple[Signature, bool, bool] | None = None
-        self.communicator: Communicator | None = None
+        self.communicator: Communicator | StandIn | None = None
 
     def member(self, global_rank: int) -> Member:
         return self.member_at[self.rank_of[global_rank]]

@@ -1,7 +1,7 @@
 """Makes a `ProcessCommunicator` into a backend of torch's, for a rank that is a process of its own.
 
-Calls are caught at the c10d operators, as on threads, since a `ProcessGroup` written in Python would hide them
-from torch's dispatch modes.
+Calls are caught at the c10d operators, as on threads, since a `ProcessGroup` written in Python would hide
+them from torch's dispatch modes.
 """
 
 import threading
@@ -18,7 +18,7 @@ from pgworld.collectives import creation, operators, transfer
 from pgworld.collectives.backend import ProcessCommunicator
 from pgworld.collectives.call import Call, each_tensor
 from pgworld.collectives.groups import Round
-from pgworld.errors import UnsupportedError
+from pgworld.errors import Error, UnsupportedError
 from pgworld.isolation.compiling import never_compile
 from pgworld.patching import Patches, find
 
@@ -37,6 +37,7 @@ class _Member:
         self.name, self.communicator, self.rank = name, communicator, rank
         self.group = SimpleNamespace(ranks=range(size), title="the group")
         self.collectives = 0
+        self.aborted = False
         self.queue = ThreadPoolExecutor(1, f"pgworld {name}")
 
     def start(self, call: Call, results: list[Any]) -> Any:
@@ -44,6 +45,8 @@ class _Member:
         if call.signature.device.startswith("sparse") or (call.point_to_point and call.peer is None):
             form = "a receive from any source" if call.point_to_point else "sparse tensors"
             raise UnsupportedError(f"the {self.name} backend has {form} only with host='threads'")
+        if self.aborted:
+            raise Error("this process group has been aborted")
         future: Any = torch.futures.Future()
 
         def see_through(action: Callable[[], None]) -> None:
@@ -56,7 +59,9 @@ class _Member:
 
         if call.point_to_point:
             finish = transfer.start_message(self.communicator, call)
-            threading.Thread(target=see_through, args=(finish,), daemon=True).start()
+            threading.Thread(
+                target=see_through, args=(finish,), name=f"pgworld {self.name}", daemon=True
+            ).start()
         else:
             self.collectives += 1
             self.queue.submit(see_through, lambda: transfer.move(self.communicator, Round([call], 0)))
@@ -97,7 +102,16 @@ def _shut_down(original: Callable[[Any], None], group: Any) -> None:
     if member := _member_of(group):
         del _members[group._get_backend(_CPU)]
         member.queue.shutdown()
-        member.communicator.close()
+        if not member.aborted:
+            member.communicator.close()
+    original(group)
+
+
+def _abort(original: Callable[[Any], None], group: Any) -> None:
+    if member := _member_of(group):
+        member.aborted = True
+        member.communicator.abort()
+        member.queue.shutdown(wait=False)
     original(group)
 
 
@@ -113,6 +127,7 @@ def register(name: str, connect: Connect) -> str:
         operators.override(_patches, _kernel)
         _patches.wrap("torch.distributed:ProcessGroup._get_sequence_number_for_group", _sequence_number)
         _patches.wrap("torch.distributed:ProcessGroup.shutdown", _shut_down)
+        _patches.wrap("torch.distributed:ProcessGroup.abort", _abort)
     _registered.add(name)
     dist.Backend.register_backend(name, create, devices=["cpu"])
     return name

@@ -11,6 +11,8 @@ from pgworld.isolation.rank import current_state
 from pgworld.trace.records import Record
 
 MOST_KEPT_ELEMENTS = 4096
+process_endpoint: Any = None
+"""Set in a rank that is a process of its own."""
 
 
 def to_record(call: Call) -> Record:
@@ -21,6 +23,8 @@ def to_record(call: Call) -> Record:
     sent = [] if call.op == "recv" else list(each_tensor(inputs))
     received = [] if call.op == "send" else list(each_tensor(outputs))
     dtype, shape, _ = next(iter(sent or received), (None, None, None))
+    if call.op == "all_to_all_single" and shape is not None:
+        shape = (sum(piece[0] for _, piece, _ in sent), *shape[1:])
     record = Record(
         *(call.rank, call.op, group.name, group.ranks, call.sequence_number),
         *(
@@ -59,13 +63,14 @@ def copies_of(entries: list[Any]) -> list[Any] | None:
 def recording() -> Iterator[list[Record]]:
     """Inside a rank: the list holds a record of each call that the rank made in the block, once it ends."""
     state = current_state()
-    if state is None:
+    endpoint = state.endpoint if state else process_endpoint
+    if endpoint is None:
         raise UnsupportedError("calls can be recorded only inside a rank")
     calls: list[Call] = []
     records: list[Record] = []
-    state.endpoint.recorders.append(calls)
+    endpoint.recorders.append(calls)
     try:
         yield records
     finally:
-        state.endpoint.recorders[:] = [other for other in state.endpoint.recorders if other is not calls]
+        endpoint.recorders[:] = [other for other in endpoint.recorders if other is not calls]
         records += map(to_record, calls)

@@ -98,7 +98,7 @@ class ThreadHost(Host):
             # Show where a rank was, and let a debugger open that frame.
             culprit = next((rank for rank in getattr(error, "ranks", ()) if rank in unwound), min(unwound))
             error.__traceback__ = unwound[culprit].__traceback__
-            vars(error)["pgworld_rank"] = culprit
+            outcome.shown_rank = culprit
         outcome.error = error
         return outcome
 

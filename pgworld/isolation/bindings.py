@@ -44,7 +44,12 @@ class Bindings:
         The process's state is installed.
         """
         self._drop_dead_closures()
-        reach = Reach(home_of(values[0]) if values else None)
+        namespace = self._isolation.namespace
+        shadowed = namespace.set_by_all()
+        reach = Reach(
+            home_of(values[0]) if values else None,
+            skip=lambda place: place.holder is namespace.shared and place.name in shadowed,
+        )
         surveys = [reach.value(value) for value in values]
         for piece in code:
             reach.code(piece, self._isolation.namespace.shared)
@@ -147,7 +152,7 @@ class Bindings:
             raise UsageError(
                 f"cannot give each rank its own copy of {label}, a {type(survey.root).__name__}: {error}\n"
                 "Create it inside the rank instead."
-            ) from error
+            ) from None
 
     def _drop_dead_closures(self) -> None:
         for key, binding in list(self._bound.items()):

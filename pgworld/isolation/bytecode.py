@@ -7,13 +7,13 @@ from types import CodeType
 
 _GLOBAL_STORES = ("STORE_GLOBAL", "DELETE_GLOBAL")
 _ATTRIBUTE_STORES = ("STORE_ATTR", "DELETE_ATTR")
-_OF_INTEREST = {dis.opmap[name] for name in (*_GLOBAL_STORES, *_ATTRIBUTE_STORES, "IMPORT_NAME")}
 
 
 @dataclass
 class Usage:
     names: set[str] = field(default_factory=set)
     """Globals and attributes alike."""
+    global_loads: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
     global_stores: set[str] = field(default_factory=set)
     attribute_stores: set[str] = field(default_factory=set)
@@ -29,8 +29,7 @@ def usage_of(code: CodeType) -> Usage:
         code = pending.pop()
         pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
         usage.names.update(code.co_names)
-        if not _OF_INTEREST.isdisjoint(code.co_code[::2]):
-            _read_instructions(code, usage)
+        _read_instructions(code, usage)
     return usage
 
 
@@ -40,6 +39,8 @@ def _read_instructions(code: CodeType, usage: Usage) -> None:
         op, name = instruction.opname, instruction.argval
         if op in _GLOBAL_STORES:
             usage.global_stores.add(name)
+        elif op in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+            usage.global_loads.add(name)
         elif op == "IMPORT_NAME":
             usage.imports.add(name)
         elif op in _ATTRIBUTE_STORES:

@@ -60,7 +60,10 @@ def _parts(value: Any) -> list[Any] | None:
     if kind is CACHED_FUNCTION:
         code = getattr(value.__wrapped__, "__code__", None)
         return [value.__wrapped__] if code and origin_of(code.co_filename) == Origin.USER else None
-    attributes = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        attributes = {}
     if (
         issubclass(kind, _OWNED + _CONTAINERS)
         or is_users_class(kind)

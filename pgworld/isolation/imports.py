@@ -5,6 +5,7 @@ import importlib.machinery
 import importlib.util
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -80,7 +81,7 @@ class Imports:
 
     @contextlib.contextmanager
     def _for_all(self) -> Iterator[None]:
-        outermost = not self.importing_for_all
+        outermost, began = not self.importing_for_all, time.perf_counter()
         self._depth.shared += 1
         try:
             with self._isolation.swapper.on_behalf_of_all() if outermost else contextlib.nullcontext():
@@ -89,6 +90,8 @@ class Imports:
             self._depth.shared -= 1
             if outermost:
                 self._isolation.catch_up()
+                if state := current_state():
+                    state.clock_origin += time.perf_counter() - began  # It was not this rank's work alone.
 
 
 def _is_native(module: ModuleType | None) -> bool:

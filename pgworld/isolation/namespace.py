@@ -100,6 +100,10 @@ class Namespace:
         written.discard("__builtins__")
         return {name: variables[name] for name in written if name in variables}
 
+    def set_by_all(self) -> set[str]:
+        """Names whose shared value no rank can see."""
+        return set.intersection(*map(set, map(self.own, self._written))) if self._written else set()
+
     def assign(self, rank: RankState, name: str, value: Any) -> None:
         self.variables(rank)[name] = value
         self._written[rank].add(name)

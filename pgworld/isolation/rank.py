@@ -41,6 +41,8 @@ class RankState(Owner):
         # Otherwise backward on CUDA would move to torch's own threads, which belong to no rank.
         torch.autograd.set_multithreading_enabled(False)
         self.apply_intra_op_threads()
+        if self.isolation.gpus:
+            self.isolation.gpus.enter_thread(self.rank)
 
     def leave_thread(self) -> None:
         if local.strand is not None:

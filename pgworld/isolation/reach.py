@@ -87,7 +87,9 @@ class Reach:
             candidates = (name, name.partition(".")[0], f"{package}.{name}".rstrip("."))
             self._pending += [sys.modules[found] for found in candidates if found in sys.modules]
         if scope is not None:
-            names = scope.keys() if usage.names & _LOOKS_UP_ANY_NAME else usage.names & scope.keys()
+            names = (
+                scope.keys() if usage.global_loads & _LOOKS_UP_ANY_NAME else usage.global_loads & scope.keys()
+            )
             for name in [name for name in names if name.isidentifier() and not name.startswith("__")]:
                 self.place(Place(scope, name, name))
             for name in usage.global_stores:

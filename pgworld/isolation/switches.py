@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pgworld.isolation.rank import current_state
-from pgworld.isolation.slots import Declaration, Slot, fixed, setting, switch
+from pgworld.isolation.slots import Declaration, Slot, fixed, switch
 from pgworld.patching import Patches
 
 _C = torch._C
@@ -107,5 +107,4 @@ DECLARATIONS: list[Declaration] = [
             lambda on: torch.set_anomaly_enabled(torch.is_anomaly_enabled(), on),
         )
     ),
-    setting("torch.autograd.forward_ad:_current_level"),
 ]

@@ -120,6 +120,7 @@ TABLE: list[Declaration] = [
     private("torch.nn.utils.parametrize:_cache", _fresh, Spread.NOBODY),
     setting("torch.utils.checkpoint:_enable_checkpoint_early_stop"),
     setting("torch.utils.checkpoint:_checkpoint_debug_enabled"),
+    setting("torch.autograd.forward_ad:_current_level"),
     setting("torch.autograd.graph:_allow_mutation_on_saved_tensors_enabled"),
     setting("torch.autograd.profiler:_is_profiler_enabled"),
     setting("torch._functorch.eager_transforms:JVP_NESTING"),

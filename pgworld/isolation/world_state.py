@@ -8,7 +8,9 @@ import torch
 
 from pgworld.isolation import (
     compiling,
+    cuda,
     environment,
+    forward_ad,
     generators,
     imports,
     intra_op,
@@ -33,7 +35,7 @@ from pgworld.patching import Patches, is_imported
 
 def install(patches: Patches) -> None:
     python = (environment, imports, lifecycle, loggers, output)
-    for kind in (*python, torch_world, mesh, compiling, profiling, intra_op, repairs, switches):
+    for kind in (*python, torch_world, mesh, compiling, profiling, intra_op, repairs, switches, forward_ad):
         kind.install(patches)
 
 
@@ -49,6 +51,9 @@ class Isolation:
         self.sink: Callable[[int, str, str], None] | None = None
         self.compiled: set[CodeType] = set()
         self.swapper = Swapper([rank.values for rank in self.ranks])
+        self.gpus = cuda.gpus_for(options, patches)
+        if self.gpus:
+            self.swapper.add(*self.gpus.slots())
         self._variables = tuple(environment.launcher_variables(0, options.world_size).items())
         self._claimed: set[Hashable] = set()
         self._declared = 0
@@ -90,6 +95,8 @@ class Isolation:
             if self.swapper.installed is self.swapper.process:
                 torch_world.set_registry_per_thread(True)
             self.swapper.install(rank.values)
+            if self.gpus:
+                self.gpus.hand_over(rank.rank)
 
     def before_run(self) -> None:
         self.swapper.spread(self._after_last_run)
@@ -97,14 +104,20 @@ class Isolation:
         self.catch_up()
 
     def after_run(self) -> None:
+        if self.gpus:
+            self.gpus.drain()
         self._after_last_run = self.swapper.snapshot()
 
     def start_rank(self, rank: RankState) -> None:
         """On the rank's thread, before its first job."""
         generators.seed_rank(self._options.seed, rank.rank)
+        if self.gpus:
+            self.gpus.seed()
         environment.set_for_rank(rank.rank, self._variables)
 
     def start_job(self, rank: RankState) -> None:
+        if self.gpus:
+            self.gpus.drain()
         if rank.repairs:
             repairs.carry_out(rank)
         if self.bindings.largest_bytes >= intra_op.LARGE_BYTES:

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Protocol
 
 from pgworld.scheduler import probes, stalls, traps
@@ -43,7 +43,7 @@ class Supervisor:
         self._thrown_at = 0.0
         self._progress = scheduler.progress
         self._turn, self._cpu = -1, -1.0
-        self._lasting_frames: list[FrameType] = []
+        self._lasting_frames: set[tuple[int, CodeType]] | None = None
         self._noticed = False
         self._interrupts: list[BaseException] = []
 
@@ -131,7 +131,7 @@ class Supervisor:
         self._cpu = cpu
         if scheduler.turns != self._turn:
             self._turn, self._turn_since, self._spin_since = scheduler.turns, now, now
-            self._lasting_frames = []
+            self._lasting_frames = None
         elif holder.held:
             if cpu == cpu_before and not holder.at_prompt:
                 self._give_notice(now - max(self._turn_since, self._quiet_since))
@@ -144,11 +144,15 @@ class Supervisor:
 
     def _watch_for_spinning(self, holder: Strand, now: float) -> None:
         """A `for` loop ends by itself. A `while` loop may be waiting for another rank."""
-        stack = traps.frames_of(holder)
-        self._lasting_frames = [frame for frame in self._lasting_frames or stack if frame in stack]
+        # Only ids are kept: a frame would keep its tensors alive after it returns.
+        seen = traps.frame_ids(holder)
+        self._lasting_frames = seen if self._lasting_frames is None else self._lasting_frames & seen
         if now - self._spin_since < _SPIN_SECONDS:
             return
-        lasting, self._lasting_frames, self._spin_since = self._lasting_frames, [], now
+        lasting = [
+            frame for frame in traps.frames_of(holder) if (id(frame), frame.f_code) in self._lasting_frames
+        ]
+        self._lasting_frames, self._spin_since = None, now
         overdue = now - self._turn_since > _LONGEST_TURN_SECONDS or self._scheduler.paused
         for depth, frame in enumerate(lasting):
             origin = origin_of(frame.f_code.co_filename)

@@ -34,6 +34,10 @@ def frames_of(strand: Strand) -> list[FrameType]:
     return frames
 
 
+def frame_ids(strand: Strand) -> set[tuple[int, CodeType]]:
+    return {(id(frame), frame.f_code) for frame in frames_of(strand)}
+
+
 def arm(strand: Strand, action: Callable[[], None], only_in: FrameType | None = None) -> None:
     """Have the strand call `action` once, at its next bytecode (in the frame `only_in`, if given)."""
     ident = strand.thread.ident or 0

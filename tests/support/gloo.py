@@ -71,7 +71,7 @@ def assert_same(actual, expected, where="result"):
     elif isinstance(expected, float):
         assert abs(actual - expected) <= 2e-5 + 1e-4 * abs(expected), f"{where}: {actual} != {expected}"
     else:
-        assert actual == expected, where
+        assert actual == expected, f"{where}: {actual!r} != {expected!r}"
 
 
 def programs_in(module):

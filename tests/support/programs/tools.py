@@ -92,7 +92,7 @@ def compiled_functions():
     mesh, results = init_device_mesh("cpu", (4,)), []
     for backend in ("eager", "aot_eager"):
         compiled = torch.compile(_depends_on_the_rank, backend=backend, fullgraph=True, dynamic=False)
-        results += [compiled(torch.ones(size)).tolist() for size in (4, 8)]
+        results += [compiled(torch.ones(size), mesh).tolist() for size in (4, 8)]
     return results
 
 

@@ -132,7 +132,7 @@ def uneven_dtensors():
     tensor = distribute_tensor(torch.randn(7, 3), mesh, [Shard(0), Shard(1)])
     layouts = ([Shard(1), Shard(0)], [Replicate(), Shard(0)], [Shard(0), Shard(0)])
     moved = [(tensor * 2).redistribute(mesh, layout).to_local().tolist() for layout in layouts]
-    summed = DTensor.from_local(torch.ones(2) * dist.get_rank(), mesh, [Partial(), Partial("max")])
+    summed = DTensor.from_local(torch.ones(2) * dist.get_rank(), mesh, [Partial("max"), Partial("max")])
     return moved, (tensor.T @ tensor).full_tensor().tolist(), summed.full_tensor().tolist()
 
 
