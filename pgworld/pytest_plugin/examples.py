@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,14 @@ from pgworld.pytest_plugin.running import WorldTest
 from pgworld.scheduler import holding_turn
 
 __tracebackhide__ = True
+
+
+def _allow_assume() -> None:
+    """In another process there is no example to consult, but a false assumption still rejects it."""
+    warnings.filterwarnings("ignore", "Using `(assume|reject)` outside")
+
+
+_ELSEWHERE = Deferred("hypothesis", _allow_assume, {})
 
 
 def adjust_settings(item: pytest.Function) -> None:
@@ -53,7 +62,7 @@ def run_examples(test: WorldTest, function: Any, fixtures: dict[str, Any]) -> No
         example = _Example(test.on_threads)
         drawn = [value for value in (*args, *kwargs.values()) if id(value) not in given]
         named = {name: example.share(value) for name, value in kwargs.items()}
-        joining = [Deferred("hypothesis", example.join, {})] if test.on_threads else []
+        joining = [Deferred("hypothesis", example.join, {})] if test.on_threads else [_ELSEWHERE]
         test.run(inner, list(map(example.share, args)), named, drawn, joining)
 
     vars(run_example)["_hypothesis_internal_add_digest"] = (

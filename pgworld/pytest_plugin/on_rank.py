@@ -33,8 +33,9 @@ class Deferred:
 class Sent:
     """Stands for one of the values that `World.run` hands to each rank."""
 
-    index: int
-    private: bool = False
+    name: str
+    boxed: bool
+    """The value is the first item of a tuple."""
 
 
 class Itself:
@@ -64,19 +65,19 @@ def current_rank() -> int:
 
 
 class RankTest:
-    def __init__(self, plan: Plan, private: list[Any], values: tuple[Any, ...]) -> None:
+    def __init__(self, plan: Plan, values: dict[str, Any]) -> None:
         self.rank = current_rank()
-        self._key, self._private, self._values = (plan.token, self.rank), private, values
+        self._key, self._values = (plan.token, self.rank), values
         self._computed: dict[Deferred, Any] = {}
         self.by_name: dict[str, Deferred] = {}
         self._teardown = contextlib.ExitStack()
-        if plan.instance and plan.copy_instance:
-            private[plan.instance.index] = copy.copy(private[plan.instance.index])
+        if plan.instance and plan.instance.boxed and plan.copy_instance:
+            values[plan.instance.name] = [copy.copy(self.resolve(plan.instance))]
         self.instance = self.resolve(plan.instance)
 
     def resolve(self, value: Any) -> Any:
         if isinstance(value, Sent):
-            return (self._private if value.private else self._values)[value.index]
+            return self._values[value.name][0] if value.boxed else self._values[value.name]
         if isinstance(value, Deferred):
             if value not in self._computed:
                 self._computed[value] = self._set_up(value)
@@ -106,9 +107,9 @@ def _finish(name: str, generator: Generator[Any, None, None]) -> None:
         raise UsageError(f"the fixture {name!r} has more than one yield")
 
 
-def run_test(plan: Plan, private: list[Any], *values: Any) -> tuple[bool, str | None]:
+def run_test(plan: Plan, /, **values: Any) -> tuple[bool, str | None]:
     """Returns whether there is anything to tear down, and the type of what the test returned, if it did."""
-    test = RankTest(plan, private, values)
+    test = RankTest(plan, values)
     for fixture in plan.fixtures:
         test.resolve(fixture)
     kwargs = {name: test.resolve(value) for name, value in plan.kwargs.items()}

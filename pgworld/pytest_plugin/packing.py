@@ -9,31 +9,33 @@ import pytest
 
 from pgworld.isolation.copies import is_users_class
 from pgworld.pytest_plugin.on_rank import Deferred, Itself, Plan, Sent
-from pgworld.pytest_plugin.stand_ins import process_settings, stand_in_for
+from pgworld.pytest_plugin.other_processes import pytests_settings
+from pgworld.pytest_plugin.stand_ins import stand_in_for
 
 _tokens = itertools.count()
 _CONTAINERS = (list, dict, set, tuple, bytearray)
+_CONSTANTS = (type(None), bool, int, float, str, bytes)
 
 
 class Packing:
     """Each value is an argument of its own, so that ranks get copies of just those that hold tensors.
 
-    The `private` ones are copied whatever they hold: `self`, parameters, and Hypothesis's examples.
+    The private ones are copied whatever they hold: `self`, parameters, and Hypothesis's examples.
     """
 
-    def __init__(self, item: pytest.Function, instance: Any, on_threads: bool) -> None:
+    def __init__(
+        self, item: pytest.Function, instance: Any, private: Iterable[Any], on_threads: bool
+    ) -> None:
         self._item, self._on_threads = item, on_threads
-        self._private: list[Any] = []
-        self._values: list[Any] = []
-        self._packed: dict[int, Any] = {}
+        self._values: dict[str, Any] = {}
+        self._packed: dict[int, tuple[Any, Any]] = {}
+        """By id: a value, which this keeps alive, and what stands for it in the plan."""
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        self._private_ids = {id(value) for value in parameters if isinstance(value, _CONTAINERS)}
+        self._private = {*map(id, private), *(id(p) for p in parameters if isinstance(p, _CONTAINERS))}
         self._instance = None
         if instance is not None:
-            self._instance = self._packed[id(item.instance)] = self._send(instance, private=True)
-
-    def make_private(self, values: Iterable[Any]) -> None:
-        self._private_ids.update(map(id, values))
+            self._instance = self._send("self", instance, private=True)
+            self._packed[id(item.instance)] = instance, self._instance
 
     def plan(
         self,
@@ -41,34 +43,37 @@ class Packing:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         last: Iterable[Deferred],
-    ) -> tuple[Any, ...]:
+    ) -> tuple[Plan, dict[str, Any]]:
         """The arguments of `run_test`. `last` are set up after the test's own fixtures."""
-        first = [] if self._on_threads else [process_settings()]
+        first = [] if self._on_threads else [pytests_settings(self._item.config)]
         deferred = [value for value in self._item.funcargs.values() if isinstance(value, Deferred)]
-        fixtures = [self._pack(fixture) for fixture in (*first, *deferred, *last)]
-        packed = list(map(self._pack, args)), {name: self._pack(value) for name, value in kwargs.items()}
+        fixtures = [self._pack(fixture.name, fixture) for fixture in (*first, *deferred, *last)]
+        packed = [self._pack("args", value) for value in args], self._pack_all(kwargs)
         installed = self._instance is not None and not is_users_class(type(self._item.instance))
-        plan = Plan(next(_tokens), fixtures, function, *packed, self._instance, installed)
-        # A list that holds an array is copied whole.
-        return plan, self._private and [*self._private, np.empty(0)], *self._values
+        return Plan(next(_tokens), fixtures, function, *packed, self._instance, installed), self._values
 
-    def _pack(self, value: Any) -> Any:
-        if value is Itself:
+    def _pack_all(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self._pack(name, value) for name, value in values.items()}
+
+    def _pack(self, name: str, value: Any) -> Any:
+        if value is Itself or type(value) in _CONSTANTS:
             return value
         if id(value) not in self._packed:
             if isinstance(value, Deferred):
-                arguments = {name: self._pack(argument) for name, argument in value.arguments.items()}
-                packed: Any = Deferred(value.name, value.function, arguments, value.method)
+                packed: Any = Deferred(
+                    value.name, value.function, self._pack_all(value.arguments), value.method
+                )
             elif stand_in := stand_in_for(value, self._on_threads):
-                arguments = {n: v if v is Itself else self._send(v) for n, v in stand_in.arguments.items()}
-                packed = Deferred(stand_in.name, stand_in.function, arguments)
+                packed = stand_in
             else:
-                packed = self._send(value, id(value) in self._private_ids)
-            self._packed[id(value)] = packed
-            self._packed[~id(value)] = value  # An id means something only while its object lives.
-        return self._packed[id(value)]
+                packed = self._send(name, value, id(value) in self._private)
+            self._packed[id(value)] = value, packed
+        return self._packed[id(value)][1]
 
-    def _send(self, value: Any, private: bool = False) -> Sent:
-        values = self._private if private else self._values
-        values.append(value)
-        return Sent(len(values) - 1, private)
+    def _send(self, name: str, value: Any, private: bool) -> Sent:
+        while name in self._values:
+            name += "_"
+        boxed = private and self._on_threads
+        # A world copies the whole of an argument that holds an array.
+        self._values[name] = (value, np.empty(0)) if boxed else value
+        return Sent(name, boxed)

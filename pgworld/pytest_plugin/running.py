@@ -10,7 +10,7 @@ import pytest
 from _pytest.debugging import pytestPDB
 
 from pgworld.errors import BackendUnavailableError, Error, UnsupportedError
-from pgworld.pytest_plugin import on_rank
+from pgworld.pytest_plugin import on_rank, other_processes
 from pgworld.pytest_plugin.failures import FAILURE, Failure
 from pgworld.pytest_plugin.marker import on_threads, settings
 from pgworld.pytest_plugin.output import Output, labelled_logs
@@ -42,18 +42,19 @@ class WorldTest:
         config = self.item.config
         if self.tracing and self.on_threads:
             function = partial(_trace_on_one_rank, pytestPDB._init_pdb("runcall"), function)
-        packing = Packing(self.item, self._instance, self.on_threads)
-        packing.make_private(private)
-        arguments = packing.plan(function, args, kwargs, [*more, *self._last])
+        packing = Packing(self.item, self._instance, private, self.on_threads)
+        plan, values = packing.plan(function, args, kwargs, [*more, *self._last])
         with contextlib.ExitStack() as stack:
             output = Output(config)
             stack.callback(output.release)
-            stack.callback(on_rank.forget, arguments[0].token)
+            stack.callback(on_rank.forget, plan.token)
             stack.enter_context(labelled_logs(config))
-            stack.enter_context(patches_kept_apart())
+            stack.enter_context(
+                patches_kept_apart() if self.on_threads else other_processes.picklable(type(self._instance))
+            )
             world = stack.enter_context(self._start())
             world.output = output
-            failure = self._run_and_tear_down(world, arguments)
+            failure = self._run_and_tear_down(world, plan, values)
         if failure is not None:
             self.item.stash[FAILURE] = failure
             raise failure.annotated(config.getoption("fulltrace", False))
@@ -70,14 +71,14 @@ class WorldTest:
                 raise
             raise pytest.skip.Exception(str(error), _use_item_location=True) from None
 
-    def _run_and_tear_down(self, world: World, arguments: tuple[Any, ...]) -> Failure | None:
-        results, failure = _attempt(world, on_rank.run_test, *arguments)
+    def _run_and_tear_down(self, world: World, plan: on_rank.Plan, values: dict[str, Any]) -> Failure | None:
+        results, failure = _attempt(world, on_rank.run_test, plan, **values)
         if returned := next((kind for _, kind in results if kind), None):
             message = f"Test functions should return None, but {self.item.nodeid} returned a {returned}."
             warnings.warn(pytest.PytestReturnNotNoneWarning(message), stacklevel=1)
         if failure is None and not any(unfinished for unfinished, _ in results):
             return None
-        _, later = _attempt(world, on_rank.tear_down, arguments[0].token)
+        _, later = _attempt(world, on_rank.tear_down, plan.token)
         if failure is None or later is None:
             return failure or later
         # After a skip on some ranks, a teardown may wait in vain for ranks that never set up.
@@ -87,12 +88,17 @@ class WorldTest:
         return failure
 
 
-def _attempt(world: World, function: Callable[..., Any], *args: Any) -> tuple[list[Any], Failure | None]:
+def _attempt(
+    world: World, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> tuple[list[Any], Failure | None]:
+    task = function if world.options.host == "threads" else partial(other_processes.call, function)
     try:
-        return world.run(function, *args), None
+        return world.run(task, *args, **kwargs), None
     except BaseException as error:
         in_teardown = function is on_rank.tear_down
-        return [], Failure(error, world.failures, _records(world), world.options.schedule, in_teardown)
+        own = {id(e): other_processes.restored(e) for e in (error, *world.failures.values())}
+        by_rank = {rank: own[id(failure)] for rank, failure in world.failures.items()}
+        return [], Failure(own[id(error)], by_rank, _records(world), world.options.schedule, in_teardown)
 
 
 def _records(world: World) -> Sequence[Record]:

@@ -32,10 +32,9 @@ def stand_in_for(value: Any, on_threads: bool) -> Deferred | None:
         return Deferred("request", RankRequest, {"test": Itself, "shared": shared, "facts": facts})
     if kind is pytest.LogCaptureFixture:
         levels = {name: logging.getLogger(name).level for name in value._initial_logger_levels}
-        handler = value.handler
-        return Deferred(
-            "caplog", _caplog, {"levels": levels, "least": handler.level, "form": handler.formatter}
-        )
+        form = value.handler.formatter  # It holds pytest's terminal.
+        form = form if on_threads else logging.Formatter(form._fmt, form.datefmt)
+        return Deferred("caplog", _caplog, {"levels": levels, "least": value.handler.level, "form": form})
     if kind is pytest.CaptureFixture:
         return Deferred("capsys", _capture, {"kind": value.captureclass, "shared": shared})
     if kind is pytest.WarningsRecorder:
@@ -45,17 +44,6 @@ def stand_in_for(value: Any, on_threads: bool) -> Deferred | None:
     if kind is getattr(pytest, "Subtests", None):
         return Deferred("subtests", _subtests, {})
     return None
-
-
-def process_settings() -> Deferred:
-    """What pytest has set up in its own process, for a rank that is another."""
-    return Deferred("settings", _apply_settings, {"filters": warnings.filters, "level": logging.root.level})
-
-
-def _apply_settings(filters: list[Any], level: int) -> None:
-    warnings.resetwarnings()
-    vars(warnings)["filters"].extend(filters)
-    logging.root.setLevel(level)
 
 
 class RankRequest:
@@ -110,7 +98,9 @@ class _RankCapture(pytest.CaptureFixture[Any]):
     """Threads share their file descriptors, so what reaches those goes to the rank that reads next."""
 
     def __init__(self, kind: Any, shared: Any) -> None:
-        own = {FDCapture: SysCapture, FDCaptureBinary: SysCaptureBinary}.get(kind, kind) if shared else kind
+        own: Any = (
+            {FDCapture: SysCapture, FDCaptureBinary: SysCaptureBinary}.get(kind, kind) if shared else kind
+        )
         super().__init__(own, shared and shared.request, _ispytest=True)
         self._shared = shared
 

@@ -3,7 +3,6 @@
 import contextlib
 import difflib
 import itertools
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import TYPE_CHECKING, Any
@@ -102,8 +101,7 @@ def describe(record: "Record") -> str:
         words.append(f"{'dst' if record.op == 'send' else 'src'}={record.peer}")
     words += [f"tag={record.tag}" if record.tag else None]
     words += [None if record.group == "default" else f"group={record.group}"]
-    place = f"  {os.path.basename(record.file)}:{record.line}" if record.file else ""
-    return f"{record.op}({', '.join(filter(None, words))}){place}"
+    return f"{record.op}({', '.join(filter(None, words))})  {record.source}".rstrip()
 
 
 def assert_collectives(*calls: Any, **counts: int) -> contextlib.AbstractContextManager[list["Record"]]:
@@ -112,10 +110,11 @@ def assert_collectives(*calls: Any, **counts: int) -> contextlib.AbstractContext
     Give names or `Collective`s in order, or counts such as `all_reduce=2` if the order does not matter.
     With neither, the block must not communicate. The `as` target holds the records once the block ends.
     """
-    if len(calls) == 1 and isinstance(calls[0], Mapping):
-        calls, counts = (), {**calls[0], **counts}
-    elif len(calls) == 1 and isinstance(calls[0], list | tuple):
-        calls = tuple(calls[0])
+    only = calls[0] if len(calls) == 1 else None
+    if isinstance(only, Mapping):
+        calls, counts = (), {**only, **counts}
+    elif isinstance(only, list | tuple):
+        calls = tuple(only)
     if calls and counts:
         raise UsageError("give assert_collectives either calls in order or counts, not both")
     for name, count in counts.items():

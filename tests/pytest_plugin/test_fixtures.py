@@ -211,7 +211,8 @@ def test_each_rank_reads_its_own_logs_output_and_warnings(suite):
                 dist.barrier()
                 logging.getLogger(name).info("from %d", rank)
                 dist.barrier()
-            assert caplog.messages == [f"from {rank}"][:rank] and (f"from {rank}" in caplog.text) == bool(rank)
+            assert caplog.messages == [f"from {rank}"][:rank]
+            assert (f"from {rank}" in caplog.text) == bool(rank)
             caplog.clear()
             assert not caplog.records
 
@@ -246,7 +247,8 @@ def test_each_rank_reads_its_own_logs_output_and_warnings(suite):
             assert str(recwarn.pop(UserWarning).message) == "the same" and not recwarn.list
 
         @pytest.mark.world(1)
-        def test_nothing_left(): assert logging.getLogger("app").level == logging.getLogger("torch.app").level == logging.NOTSET
+        def test_nothing_left():
+            assert logging.getLogger("app").level == logging.getLogger("torch.app").level == logging.NOTSET
     """)
     result.assert_outcomes(passed=7)
     result.stdout.fnmatch_lines(["*uncaptured 2"])

@@ -118,7 +118,8 @@ def test_each_rank_has_its_own_mocks(suite):
         assert dumps is json.dumps and os.environ["NAME"] == "patched"
 
     def test_block(rank):
-        with mock.patch.object(helper.Child, "method", lambda self: rank), mock.patch.dict(helper.TABLE, key=rank):
+        method = mock.patch.object(helper.Child, "method", lambda self: rank)
+        with method, mock.patch.dict(helper.TABLE, key=rank):
             dist.barrier()
             assert helper.Child().method() == helper.TABLE["key"] == rank
 

@@ -34,9 +34,7 @@ def _forget_suite(snapshot):
 
 
 @pytest.fixture
-def suite(request):
+def suite(pytester, monkeypatch):
     # pytester would forget every module that a run imported, and torch's cannot be imported twice.
-    patch = pytest.MonkeyPatch()
-    patch.setattr(SysModulesSnapshot, "restore", _forget_suite)
-    request.addfinalizer(patch.undo)
-    return Suite(request.getfixturevalue("pytester"))
+    monkeypatch.setattr(SysModulesSnapshot, "restore", _forget_suite)
+    return Suite(pytester)
