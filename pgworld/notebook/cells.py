@@ -8,6 +8,8 @@ import tokenize
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from IPython.utils.dir2 import get_real_method
+
 from pgworld.per_rank import PerRank
 from pgworld.reprs import rich_html
 
@@ -26,8 +28,8 @@ def run_cell(
     filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=header + cell)
     if "get_ipython()" in source:
         _mention_names(world, cell, ranks)
-    results = world.exec(source, ranks=ranks, filename=filename)
-    if all(result is None for result in results) or _ends_in_semicolon(source):
+    results = world.exec(source + "\npass" * _ends_in_semicolon(source), ranks=ranks, filename=filename)
+    if all(result is None for result in results):
         return None
     if all(result is None or _displays_itself(result) for result in results):
         world.display(results)
@@ -37,8 +39,8 @@ def run_cell(
 
 def _displays_itself(value: Any) -> bool:
     """Widgets, Markdown and the like cannot stand inside the HTML of a `PerRank`."""
-    has = partial(hasattr, type(value))
-    return has("_ipython_display_") or (any(map(has, _OTHER_FORMS)) and rich_html(value) is None)
+    has = partial(get_real_method, value)
+    return bool(has("_ipython_display_")) or (any(map(has, _OTHER_FORMS)) and rich_html(value) is None)
 
 
 def _mention_names(world: "NotebookWorld", cell: str, ranks: list[int] | None) -> None:
@@ -62,5 +64,8 @@ def _to_python(shell: Any, cell: str, header: str) -> str:
 def _ends_in_semicolon(source: str) -> bool:
     if ";" not in source:
         return False
-    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    try:
+        tokens = list(tokenize.generate_tokens(io.StringIO(source).readline))
+    except (SyntaxError, tokenize.TokenError):
+        return False
     return [t.string for t in tokens if t.string.strip() and t.type != tokenize.COMMENT][-1:] == [";"]

@@ -37,3 +37,14 @@ def show_open() -> None:
 def _is_inline() -> bool:
     pyplot = sys.modules.get("matplotlib.pyplot")
     return bool(pyplot and "inline" in pyplot.get_backend())
+
+
+def open_here() -> set[int]:
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    return set(pyplot.get_fignums()) if pyplot else set()
+
+
+def close_all_but(numbers: set[int]) -> None:
+    """A figure that comes from another process, inside a result, opens itself here too."""
+    for number in open_here() - numbers:
+        sys.modules["matplotlib.pyplot"].close(number)

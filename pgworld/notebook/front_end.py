@@ -21,6 +21,11 @@ class Display(NamedTuple):
     transient: dict[str, Any] | None = None
     update: bool = False
 
+    @classmethod
+    def of(cls, data: Any, metadata: Any = None, *_: Any, transient: Any = None, **more: Any) -> "Display":
+        """From the arguments of a display publisher's `publish`."""
+        return cls(data, metadata, transient, more.get("update", False))
+
 
 class Clear(NamedTuple):
     wait: bool = False

@@ -74,7 +74,7 @@ class Merger(Generic[T]):
             if not forced and len(saying.next_for) < len(saying.counts):
                 heapq.heappush(waiting, (order, rank))
                 continue
-            if not owed and len(saying.next_for) < self._rank_count:
+            if not owed and len(self._with_earlier_ranks(saying)) < self._rank_count:
                 return
             ranks = self._take(saying)
             for rank in ranks:
@@ -98,7 +98,11 @@ class Merger(Generic[T]):
                 return len(queue) - from_end
         return 0
 
+    def _with_earlier_ranks(self, saying: _Saying) -> set[int]:
+        return {*saying.next_for, *self._shown.get(hash(saying.key), ())}
+
     def _take(self, saying: _Saying) -> list[int]:
+        shown = self._with_earlier_ranks(saying)
         ranks, saying.next_for = sorted(saying.next_for), []
         for rank in ranks:
             queue = self._queues[rank]
@@ -109,7 +113,7 @@ class Merger(Generic[T]):
                 queue[0].saying.next_for.append(rank)
         if not saying.counts:
             del self._sayings[saying.key]
-        shown = self._shown.pop(hash(saying.key), set()).union(ranks)
+        self._shown.pop(hash(saying.key), None)
         if len(shown) < self._rank_count:
             self._shown[hash(saying.key)] = shown
             if len(self._shown) > _MOST_REMEMBERED:

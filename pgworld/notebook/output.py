@@ -21,9 +21,11 @@ _BAR_TIMING = re.compile(r" \[[\d:]+(<[\d:?]+)?, +[\d.?]+ ?[^,\]]*/[^,\]]*")
 class RunOutput:
     """Any thread may hand in output. A thread of this object's own shows it while the run goes on."""
 
-    def __init__(self, front_end: Terminal, rank_count: int) -> None:
+    def __init__(self, front_end: Terminal, rank_count: int, in_order: bool = True) -> None:
+        """Unless `in_order`, a rank's stdout and stderr overtake each other by chance, as two pipes do."""
         self._front_end = front_end
-        self._merger: Merger[Item] = Merger(rank_count)
+        merger: Merger[Item] = Merger(rank_count)
+        self._mergers = {"stdout": merger, "stderr": merger if in_order else Merger(rank_count)}
         self._lines: dict[tuple[int, str], Lines] = {}
         self._lock = threading.RLock()
         self._closed = threading.Event()
@@ -46,7 +48,7 @@ class RunOutput:
         with holding_turn(), self._lock:
             self._start_pump()
             self._pass_bars(rank, now, "stdout", "stderr")
-            self._merger.add(rank, repr(item), item, now)
+            self._mergers["stdout"].add(rank, repr(item), item, now)
 
     def flush(self, rank: int | None = None) -> None:
         """Show all whole lines now, and the unfinished ones of `rank`, or of every rank."""
@@ -71,7 +73,7 @@ class RunOutput:
 
     def _add_lines(self, rank: int, stream: str, lines: list[str], now: float) -> None:
         if lines:
-            self._merger.add(rank, (stream, _key("\n".join(lines))), Text(stream, lines), now)
+            self._mergers[stream].add(rank, (stream, _key("\n".join(lines))), Text(stream, lines), now)
 
     def _start_pump(self) -> None:
         if self._pump is None:
@@ -89,8 +91,9 @@ class RunOutput:
                 self._show(now)
 
     def _show(self, now: float | None) -> None:
-        for ranks, item in self._merger.release(now):
-            self._front_end.show(ranks, item)
+        for merger in dict.fromkeys(self._mergers.values()):
+            for ranks, item in merger.release(now):
+                self._front_end.show(ranks, item)
         self._front_end.flush()
         self._front_end.show_progress([] if now is None else self._progress(now))
 

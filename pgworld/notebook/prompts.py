@@ -4,9 +4,10 @@ import builtins
 import contextlib
 import contextvars
 import getpass
+import inspect
 import select
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -18,21 +19,28 @@ from pgworld.scheduler import current, holding_turn
 _POLL_SECONDS = 0.05
 
 
-def install(patches: Patches, output: RunOutput) -> None:
-    context = contextvars.copy_context()
+class Prompts:
+    """Made on the shell's thread before a run, when `input` is the front end's."""
 
-    def ask(outside: Callable[..., str], read: Callable[..., str], prompt: Any, **more: Any) -> str:
-        strand = current()
-        if strand is None:
-            return outside(prompt, **more)
-        output.flush(strand.owner.rank)
+    def __init__(self, output: RunOutput) -> None:
+        self._output, self._context = output, contextvars.copy_context()
+        self._input, self._getpass = builtins.input, getpass.getpass
+        self._read = partial(_read_line, sys.stdout) if inspect.isbuiltin(self._input) else self._input
+
+    def install(self, patches: Patches) -> None:
+        """For ranks that are threads."""
+        patches.set(builtins, "input", lambda prompt="": self._route(prompt, False))
+        patches.set(getpass, "getpass", lambda prompt="Password: ", **_: self._route(prompt, True))
+
+    def _route(self, prompt: Any, secret: bool) -> str:
+        if (strand := current()) is None:
+            return self._getpass(prompt) if secret else self._input(prompt)
         with at_prompt():
-            return context.copy().run(read, f"{label([strand.owner.rank])} {prompt}", **more)
+            return self.ask(strand.owner.rank, prompt, secret)
 
-    plain, secret = builtins.input, getpass.getpass
-    read = partial(_read_line, sys.stdout) if isinstance(plain, type(len)) else plain
-    patches.set(builtins, "input", lambda prompt="": ask(plain, read, prompt))
-    patches.set(getpass, "getpass", lambda prompt="Password: ", **more: ask(secret, secret, prompt, **more))
+    def ask(self, rank: int, prompt: Any, secret: bool) -> str:
+        self._output.flush(rank)
+        return self._context.copy().run(self._getpass if secret else self._read, f"{label([rank])} {prompt}")
 
 
 @contextlib.contextmanager

@@ -99,10 +99,15 @@ class Tracebacks:
         """A frame's globals are its rank's variables only while that rank runs, so debug there."""
         world, open_debugger = self._world, partial(original, *args, **kwargs)
         ours = self._frames is not None and getattr(sys, "last_value", None) is self._error
-        if ours and world and not world.closed and world.options.host == "threads" and self._rank is not None:
+        if not ours or world is None or world.closed or self._rank is None:
+            open_debugger()
+        elif world.on_threads:
             world.debug(self._rank, open_debugger)
         else:
-            open_debugger()
+            print(
+                f"Rank {self._rank}'s frames stayed in its own process. Put `breakpoint()` before "
+                f"the failing line and run it again, or look at its variables with `%%ranks {self._rank}`."
+            )
 
 
 def _ranks_frames(error: BaseException) -> TracebackType | None:

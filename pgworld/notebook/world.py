@@ -9,9 +9,11 @@ from typing import Any
 from IPython.display import display
 from IPython.utils.capture import capture_output
 
-from pgworld.notebook import figures, prompts
+from pgworld.notebook import figures
 from pgworld.notebook.front_end import Clear, Display, Item, front_end_of
 from pgworld.notebook.output import RunOutput
+from pgworld.notebook.prompts import Prompts, at_prompt
+from pgworld.notebook.relay import Receiver
 from pgworld.patching import Patches
 from pgworld.per_rank import PerRank
 from pgworld.reprs import without_waiting
@@ -33,6 +35,19 @@ class NotebookWorld(World):
             if variable.name not in _CELL_VARIABLES:
                 context.run(variable.set, value)
         context.run(super().__init__, world_size, namespace=shell.user_ns, **options)
+        self._ranks_with_figures: set[int] = set()
+        self._equip_processes()
+
+    @property
+    def on_threads(self) -> bool:
+        return self.options.host == "threads"
+
+    def _equip_processes(self) -> None:
+        """An ipyparallel engine has a shell of its own, which is left as it is."""
+        self._needs_equipping = False
+        if not self.on_threads and isinstance(self.options.host, str):
+            formats = list(self._shell.display_formatter.active_types)
+            super().exec(f"__import__('pgworld.notebook.relay').notebook.relay.set_up_rank({formats})")
 
     def run_on(
         self, ranks: Ranks, function: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -57,7 +72,7 @@ class NotebookWorld(World):
         context = contextvars.copy_context()
 
         def converse() -> None:
-            with prompts.at_prompt():
+            with at_prompt():
                 context.run(open_debugger)
 
         print(f"On rank {rank}:", flush=True)
@@ -88,29 +103,42 @@ class NotebookWorld(World):
 
     @contextlib.contextmanager
     def _showing_output(self, ranks: list[int]) -> Iterator[None]:
-        if self.output is not None:  # The user's own sink, or a call from a rank, which is refused.
+        if self.output is not None or self.closed or current():  # The user's own sink, or a call to refuse.
             yield
             return
-        output, patches = RunOutput(front_end_of(self._shell), len(ranks)), Patches()
+        output, patches = RunOutput(front_end_of(self._shell), len(ranks), self.on_threads), Patches()
+        if self._needs_equipping:
+            self._equip_processes()
         try:
             patches.on_undo(output.close)
-            patches.set(self, "output", output.write)
-            # Ranks that take turns inside `%%capture` would not put this back in the right order.
-            patches.on_undo(partial(setattr, self._shell, "display_pub", self._shell.display_pub))
-            _divert(patches, self._shell.display_pub, "publish", _display, output)
-            _divert(patches, self._shell.display_pub, "clear_output", Clear, output)
-            prompts.install(patches, output)
+            self._connect(output, patches)
             try:
                 yield
-            finally:
-                if figures.any_open() and not self.closed:
-                    self._run_unseen(ranks, figures.show_open)
+            except BaseException:
+                self._needs_equipping = True  # A rank's process may be started afresh.
+                if self.on_threads:  # Processes may need seconds before they run again.
+                    self._show_figures(ranks)
+                raise
+            self._show_figures(ranks)
         finally:
             patches.undo()
 
+    def _connect(self, output: RunOutput, patches: Patches) -> None:
+        prompts, publisher = Prompts(output), self._shell.display_pub
+        if not self.on_threads:
+            patches.on_undo(partial(figures.close_all_but, figures.open_here()))
+            patches.set(self, "output", Receiver(output, prompts.ask, self._ranks_with_figures.add))
+            return
+        patches.set(self, "output", output.write)
+        # Ranks that take turns inside `%%capture` would not put this back in the right order.
+        patches.on_undo(partial(setattr, self._shell, "display_pub", publisher))
+        _divert(patches, publisher, "publish", Display.of, output)
+        _divert(patches, publisher, "clear_output", Clear, output)
+        prompts.install(patches)
 
-def _display(data: Any, metadata: Any = None, *_: Any, transient: Any = None, **more: Any) -> Display:
-    return Display(data, metadata, transient, more.get("update", False))
+    def _show_figures(self, ranks: list[int]) -> None:
+        if figures.any_open() if self.on_threads else self._ranks_with_figures:
+            self._run_unseen(ranks, figures.show_open)
 
 
 def _divert(
