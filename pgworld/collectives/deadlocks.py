@@ -8,7 +8,7 @@ from pgworld.collectives.call import Call
 from pgworld.collectives.groups import awaited_ranks
 from pgworld.errors import CollectiveError, DeadlockError, MismatchError
 from pgworld.rank_sets import format_ranks, group_ranks
-from pgworld.scheduler import Strand
+from pgworld.scheduler import Strand, stalls
 from pgworld.source import find_site
 
 if TYPE_CHECKING:
@@ -34,8 +34,12 @@ def _waiting_in(call: Call) -> str:
     return f"{reports.describe(call)}{where}, waiting for {awaited}"
 
 
+def _subject(strand: Strand) -> object:
+    return strand.polled if stalls.polls_in_vain(strand) else strand.subject
+
+
 def _blocked_calls(exchange: "Exchange") -> list[Call]:
-    subjects = (strand.subject for strand in exchange.scheduler.strands)
+    subjects = (_subject(strand) for strand in exchange.scheduler.strands)
     calls = {subject: None for subject in subjects if isinstance(subject, Call) and not subject.done}
     return sorted(calls, key=lambda call: call.rank)
 
@@ -49,9 +53,9 @@ def activity(exchange: "Exchange") -> list[reports.Row]:
         key = (id(call.round or call), reports.describe(call))
         return wordings.get(key) or wordings.setdefault(key, _waiting_in(call))
 
-    others: list[Strand] = [s for s in exchange.scheduler.busy if not isinstance(s.subject, Call)]
+    others: list[Strand] = [s for s in exchange.scheduler.busy if not isinstance(_subject(s), Call)]
     doing = [
-        (s.owner.rank, (s.subject or "is blocked outside pgworld", find_site(s.frame()))) for s in others
+        (s.owner.rank, (_subject(s) or "is blocked outside pgworld", find_site(s.frame()))) for s in others
     ]
     merged = group_ranks(sorted(doing, key=lambda pair: pair[0]), lambda item: (item[0], item[1][:2]))
     return reports.call_rows(_blocked_calls(exchange), wording) + [
@@ -109,7 +113,9 @@ def explain(exchange: "Exchange", taking_part: Sequence[int]) -> CollectiveError
         return error
     calls = _blocked_calls(exchange)
     by_round: dict[int, tuple[int, ...]] = {}
-    waiting: dict[int, tuple[int, ...]] = {strand.owner.rank: () for strand in exchange.scheduler.busy}
+    waiting: dict[int, tuple[int, ...]] = dict.fromkeys(
+        sorted(s.owner.rank for s in exchange.scheduler.busy), ()
+    )
     for call in calls:
         key = id(call.round or call)
         waiting[call.rank] = by_round.get(key) or by_round.setdefault(key, awaited_ranks(call))

@@ -56,6 +56,7 @@ class Declaration:
     module: str
     make: Callable[[], Slot]
     required: bool = True
+    path: str = ""
     _made: tuple[Any, Slot | None] = (None, None)
 
     def resolve(self) -> Slot | None:
@@ -131,7 +132,7 @@ def _declare(path: str, make: Callable[[], Slot], required: bool) -> Declaration
         find(path)
         return make()
 
-    return Declaration(path.partition(":")[0], checked, required)
+    return Declaration(path.partition(":")[0], checked, required, path)
 
 
 def setting(path: str, required: bool = True) -> Declaration:

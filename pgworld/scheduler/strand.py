@@ -72,7 +72,8 @@ class Strand:
 
         self.wait = Wait.PEERS
         self.subject: Any = None
-        """What the strand waits or polls for, for reports."""
+        """What the strand waits for, for reports."""
+        self.polled: Any = None
         self.deadline: float | None = None
         self.expired = False
         self.woke_peers = False

@@ -109,7 +109,7 @@ class Scheduler:
         if subject is None or progress != self.progress or spent - spent_before > _IDLE_POLL_CPU_SECONDS:
             strand.polling_since = now
         strand.last_poll = (self.progress, now, spent)
-        strand.subject = subject
+        strand.polled = subject
         while self._courteous:
             self.expire(self._courteous.popleft())
         self.take_turns(strand)
@@ -120,7 +120,7 @@ class Scheduler:
         with self.mutex:
             if strand.released:
                 return
-            strand.state, strand.doomed, strand.subject = state, False, None
+            strand.state, strand.doomed, strand.polled = state, False, None
             self.busy.discard(strand)
             self.progress += strand.main
             if state is State.DONE:

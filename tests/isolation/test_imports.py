@@ -1,0 +1,107 @@
+"""The user's modules are imported once for each rank."""
+
+import importlib
+import os
+import sys
+
+import pytest
+import torch.distributed as dist
+
+import pgworld
+
+RANK_AT_IMPORT = (
+    "import torch.distributed as dist\nRANK = dist.get_rank() if dist.is_initialized() else None\n"
+)
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    def write(path, text, folder="project"):
+        file = tmp_path / folder / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+        monkeypatch.syspath_prepend(tmp_path / folder)
+
+    yield write
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+def test_a_package_that_communicates_on_import(write):
+    write("trainer/__init__.py", "from . import setup\n")
+    write("trainer/setup.py", RANK_AT_IMPORT + "dist.barrier()\nclass Note: pass\n")
+
+    def main():
+        import trainer
+
+        notes = [None] * 3
+        dist.all_gather_object(notes, trainer.setup.Note())
+        return trainer.setup.RANK, all(isinstance(note, trainer.setup.Note) for note in notes)
+
+    assert pgworld.run(main, world_size=3) == [(0, True), (1, True), (2, True)]
+    assert "trainer" not in sys.modules
+
+
+def test_a_new_submodule_of_a_package_that_the_caller_imported(write):
+    write("outer/__init__.py", "")
+    write("outer/inner.py", RANK_AT_IMPORT)
+    outer = importlib.import_module("outer")
+
+    def main():
+        importlib.import_module("outer.inner")
+        dist.barrier()
+        return outer.inner.RANK
+
+    assert pgworld.run(main, world_size=2) == [0, 1]
+    assert not hasattr(outer, "inner")
+
+
+def test_a_ranks_module_that_uses_one_of_the_callers(write):
+    write("settings.py", "value = None\ndef remember(new):\n    global value\n    value = new\n")
+    write(
+        "client.py",
+        RANK_AT_IMPORT + "import settings\nsettings.remember(RANK)\nread = lambda: settings.value\n",
+    )
+    settings = importlib.import_module("settings")
+
+    def main():
+        client = importlib.import_module("client")
+        dist.barrier()
+        return client.read()
+
+    assert pgworld.run(main, world_size=2) == [0, 1]
+    assert settings.value is None
+
+
+@pytest.mark.parametrize(("private", "expected"), [((), [None, None]), (["vendored"], [0, 1])])
+def test_installed_packages_are_shared_unless_named(write, private, expected):
+    write("vendored/__init__.py", "from vendored.core import RANK\n", "site-packages")
+    write("vendored/core.py", RANK_AT_IMPORT, "site-packages")
+    callers = importlib.import_module("vendored")
+    assert (
+        pgworld.run(lambda: importlib.import_module("vendored").RANK, world_size=2, private_modules=private)
+        == expected
+    )
+    assert sys.modules["vendored"] is callers
+
+
+def test_what_an_installed_package_does_on_import_happens_to_every_rank(write):
+    write(
+        "meddler.py", "import os, random\nos.environ['MEDDLED'] = 'yes'\nrandom.random()\n", "site-packages"
+    )
+
+    def main():
+        import random
+
+        random.seed(0)
+        importlib.import_module("meddler")
+        return os.environ["MEDDLED"], random.random()
+
+    assert len(set(pgworld.run(main, world_size=3))) == 1
+    assert "MEDDLED" not in os.environ
+
+
+def test_a_missing_module_is_reported_as_usual():
+    with pytest.raises(ModuleNotFoundError, match="no_such_package"):
+        pgworld.run(importlib.import_module, "no_such_package.part", world_size=2)
