@@ -109,7 +109,7 @@ Block = Table | Grid | Cards | Log | Section
 
 def lines_of(blocks: Sequence[Block]) -> list[str]:
     parts = [[block.caption] * bool(block.caption) + block.lines() for block in blocks]
-    return [line for part in parts for line in ["", *part]][1:]
+    return [line for part in parts if part for line in ["", *part]][1:]
 
 
 def _in_line(tiles: Sequence[Tile]) -> list[str]:

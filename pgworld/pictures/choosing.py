@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pgworld.errors import UsageError
-from pgworld.per_rank import PerRank, safe_repr
+from pgworld.per_rank import PerRank
 from pgworld.pictures import calls, collective, memory, meshes, models, operators, planning, shards
 from pgworld.pictures.blocks import Cards, Tile
 from pgworld.pictures.picture import Page, Picture
@@ -15,6 +15,7 @@ from pgworld.pictures.timeline import timeline
 from pgworld.pictures.traffic import traffic
 from pgworld.pictures.words import GAP, NOT_REAL, clipped, elided
 from pgworld.rank_sets import format_ranks, group_ranks
+from pgworld.reprs import safe_repr
 from pgworld.trace import Record, Trace
 from pgworld.trace.estimate import Estimate
 from pgworld.trace.matching import match
@@ -69,9 +70,7 @@ def _views_of(thing: Any) -> tuple[Any, Views]:
 
 
 def _again(picture: Picture) -> Picture:
-    twin = copy.copy(picture)
-    vars(twin).pop("_ipython_display_", None)
-    return twin
+    return copy.copy(picture)  # A new title must not change the caller's picture.
 
 
 def _by_rank(thing: Any) -> dict[int, Any]:
@@ -99,7 +98,7 @@ def _trace(thing: Any) -> Trace | None:
 
 def _trace_views(trace: Trace) -> Views:
     views: Views = {
-        "timeline": lambda trace, trim=True: timeline({"": trace}, trim),
+        "timeline": lambda trace, trim=True, smooth=False: timeline({"": trace}, trim, smooth),
         "table": calls.table,
         "traffic": traffic,
         "collective": collective.collective,

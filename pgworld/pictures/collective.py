@@ -9,6 +9,7 @@ from pgworld.errors import UsageError
 from pgworld.pictures import reading
 from pgworld.pictures.blocks import Grid, Tile
 from pgworld.pictures.calls import operation_text
+from pgworld.pictures.palette import COLOURS, colour_of
 from pgworld.pictures.picture import Page
 from pgworld.pictures.words import GAP, NOT_REAL, clipped, counted, elided, shape_text, size_text, value_lines
 from pgworld.rank_sets import format_ranks
@@ -31,7 +32,9 @@ def collective(trace: Trace, which: int | str = -1) -> Page:
             before, after = _tiles(record)
             rows.append((f"rank {record.rank}", [before, [Tile("→", style="gap")], after]))
     for column in (0, 2):
-        _line_up([tile for _, cells in rows for tile in cells[column] if tile.style != "gap"])
+        tiles = [tile for _, cells in rows for tile in cells[column] if tile.style != "gap"]
+        _line_up(tiles)
+        _tell_apart(tiles, [r.rank for r in records] if first.kind == "send" else first.members)
     facts = [f"group {clipped(first.group)} ({format_ranks(first.members)})"]
     facts += [f"collective {first.sequence_number}"] * (first.kind not in ("send", "recv"))
     facts += [text for text in (shape_text(first.shape, first.dtype), clipped(first.source)) if text]
@@ -51,9 +54,18 @@ def collective(trace: Trace, which: int | str = -1) -> Page:
 
 
 def _line_up(tiles: list[Tile]) -> None:
-    widest = max((len(line) for tile in tiles for line in tile.lines()), default=0)
+    widths = [0.62 * len(line) for tile in tiles for line in tile.values]
+    widths += [0.45 * len(line) for tile in tiles for line in (tile.label, *tile.details)]
     for tile in tiles:
-        tile.width = 0.62 * widest * (tile.style != "summed")
+        tile.width = max(widths) * (tile.style != "summed")
+
+
+def _tell_apart(tiles: list[Tile], members: Sequence[int]) -> None:
+    """Ranks 0, 8 and 16 have one colour, so a group of those is coloured by its own order."""
+    if len(set(map(colour_of, members))) < min(len(members), len(COLOURS)):
+        places = {rank: place for place, rank in enumerate(members)}
+        for tile in tiles:
+            tile.ranks = [places.get(rank, rank) for rank in tile.ranks]
 
 
 def _choose(trace: Trace, which: int | str) -> list[Record]:
@@ -165,4 +177,7 @@ def _overwritten(piece: _Piece) -> Tile:
 
 
 def _line(pieces: list[tuple[_Piece, str, list[int]]]) -> list[Tile]:
-    return [Tile(GAP, style="gap") if item is None else _tile(*item) for item in elided(pieces, _MOST_RANKS)]
+    return [
+        Tile(GAP, style="gap") if item is None else _tile(*item)
+        for item in elided(pieces, _MOST_RANKS if len(pieces) <= _MOST_RANKS else 5)
+    ]

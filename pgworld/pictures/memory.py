@@ -116,7 +116,7 @@ def _paint_peaks(axes: Any, bars: list[_Row], styles: dict[str, Any], highest: i
     for kind, style in styles.items():
         sizes = np.array([memory.peak.get(kind, 0) for _, memory in bars]) / scale
         axes.barh(range(len(bars)), sizes, 0.72, ends, **style | {"lw": 0.6})
-        for row in np.flatnonzero(sizes > 0.09 * highest / scale):
+        for row in np.flatnonzero(sizes > 0.09 * highest / scale).tolist():
             colour = "white" if kind == kinds.COMMUNICATION else INK
             text = size_text(sizes[row] * scale)
             axes.text(ends[row] + sizes[row] / 2, row, text, ha="center", va="center", size=8, color=colour)

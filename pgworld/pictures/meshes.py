@@ -40,7 +40,7 @@ def mesh(by_rank: dict[int, Any]) -> Page:
 
 
 def _chip(rank: int | None) -> Tile:
-    return Tile(GAP, style="gap") if rank is None else Tile("", [rank], [str(rank)], width=1.6)
+    return Tile(GAP, style="gap") if rank is None else Tile("", [rank], [str(rank)], width=2)
 
 
 def _panels(ranks: Any, names: list[str]) -> list[Block]:

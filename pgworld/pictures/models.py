@@ -15,6 +15,10 @@ from pgworld.pictures.words import GAP, clipped, counted, elided, shape_text, si
 from pgworld.rank_sets import format_ranks
 
 _MOST_ROWS, _MOST_COLUMNS = 64, 8
+_PLAIN = {
+    "local": "an ordinary tensor, not a DTensor.",
+    "flat shard": "a rank's part of what FullyShardedDataParallel has flattened.",
+}
 _Key = tuple[str, str, str]
 """A parameter's name, its dtype and shape, and its placement."""
 
@@ -40,10 +44,11 @@ def model(by_rank: dict[int, Any]) -> Page:
     footer = ["total", "", "", *bars(list(totals.values()), max(totals.values()))]
     first = next(iter(by_rank.values()))
     title = "State dict" if isinstance(first, Mapping) else clipped(type(first).__name__)
-    subtitle = f"{counted(len(held), 'tensor')}, {size_text(sum(whole.values()))} in all"
+    plain = [name for name in _PLAIN if any(key[2] == name for key in held)]
+    # Only a DTensor knows the size of its whole.
+    subtitle = counted(len(held), "tensor") + f", {size_text(sum(whole.values()))} unsharded" * (not plain)
     notes = ["Each column gives the bytes on one rank."] * any(c and len(c[1]) > 1 for c in columns)
-    if any(key[2] == "local" for key in held):
-        notes.append("local: an ordinary tensor, which each rank that has it holds whole.")
+    notes += (f"{name}: {_PLAIN[name]}" for name in plain)
     if buffers := max(_buffer_bytes(own) for own in by_rank.values()):
         notes.append(f"Buffers take up to {size_text(buffers)} more on a rank.")
     return Page(title, subtitle, [Table(header, lines, range(3, len(header)), footer)], notes, data)
@@ -62,7 +67,8 @@ def _survey(by_rank: dict[int, Any]) -> tuple[dict[_Key, dict[int, int]], dict[_
             mesh = tensor.device_mesh.mesh_dim_names if placements else None
             form = (name, tensor.shape, tensor.dtype, placements, mesh)
             if (key := described.get(form)) is None:
-                placement = reading.placements_text(tensor) if placements else "local"
+                plain = "flat shard" if reading.is_flattened(tensor) else "local"
+                placement = reading.placements_text(tensor) if placements else plain
                 key = described[form] = (name, shape_text(tensor.shape, tensor.dtype), placement)
                 whole[key] = tensor.numel() * tensor.dtype.itemsize
             held[key][rank] = reading.bytes_of(tensor)

@@ -28,7 +28,8 @@ class Picture:
     ) -> None:
         self.title, self.subtitle, self.blocks, self.notes = title, subtitle, blocks, notes
         self.data = data or {}
-        self._just_printed = False
+        self._shown_in: int | None = None
+        """The cell in which `show` displayed it, until that cell echoes it. 0 outside IPython."""
 
     @property
     def text(self) -> str:
@@ -57,13 +58,35 @@ class Picture:
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> Any:
         return self._bundle()
 
+    def _display(self) -> None:
+        shell = _shell()
+        if shell is not None and "text/html" in shell.display_formatter.active_types:
+            from IPython.display import display
+
+            bundle, metadata = self._bundle()
+            display(bundle, metadata=metadata, raw=True)
+        else:
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+            print(self.text.encode(encoding, "replace").decode(encoding))
+
+    def _show(self) -> None:
+        self._display()
+        self._shown_in = getattr(_shell(), "execution_count", 0)
+
+    def _is_echo(self, cell: int) -> bool:
+        shown_in, self._shown_in = self._shown_in, None
+        return shown_in == cell
+
+    def _ipython_display_(self) -> None:
+        if not self._is_echo(getattr(_shell(), "execution_count", -1)):
+            self._display()
+
     def __str__(self) -> str:
         return self.text
 
     def __repr__(self) -> str:
         # Python's own prompt echoes what `show` returns, and `show` has printed it already.
-        echoed, self._just_printed = self._just_printed and hasattr(sys, "ps1"), False
-        return "" if echoed else self.text
+        return "" if hasattr(sys, "ps1") and _shell() is None and self._is_echo(0) else self.text
 
 
 class Page(Picture):
@@ -109,6 +132,10 @@ class Plot(Picture):
         # No HTML: viewers that do not trust a notebook would prefer it, and strip the image from it.
         image = base64.b64encode(self.png).decode()
         return {"text/plain": self.text, "image/png": image}, {"image/png": {"width": self._width}}
+
+
+def _shell() -> Any:
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
 
 
 @functools.cache

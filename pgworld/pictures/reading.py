@@ -68,6 +68,10 @@ def values_of(tensor: Any) -> Any:
         return np.array(local.to_dense().tolist()).reshape(tuple(local.shape))
 
 
+def is_flattened(parameter: Any) -> bool:
+    return getattr(parameter, "_is_flat_param", False) or getattr(parameter, "_fsdp_flattened", False)
+
+
 def split_factor_of(placement: Any) -> int:
     """1 for `Shard`, more for a strided shard, and 0 for a placement that does not cut the tensor."""
     return int(getattr(placement, "split_factor", placement.is_shard()))
@@ -79,7 +83,9 @@ def placement_text(placement: Any) -> str:
     if placement.is_shard():
         return f"Shard({placement.dim})"
     if placement.is_partial():
-        return f"{type(placement).__name__.lstrip('_')}({placement.reduce_op})"
+        return (
+            f"{type(placement).__name__.lstrip('_')}({getattr(placement, 'norm_type', placement.reduce_op)})"
+        )
     return "Replicate" if placement.is_replicate() else clipped(repr(placement))
 
 

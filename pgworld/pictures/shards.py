@@ -26,10 +26,13 @@ def is_small(shape: Sequence[int]) -> bool:
 
 def dtensor(by_rank: dict[int, Any], values: bool = True) -> Page:
     meshes = {rank: reading.ranks_of(tensor.device_mesh) for rank, tensor in by_rank.items()}
+    seen: collections.Counter[int] = collections.Counter()
     alike: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
     for rank, tensor in by_rank.items():
         key = (meshes[rank].shape, meshes[rank].tobytes(), tuple(tensor.shape), tensor.dtype)
-        alike[*key, reading.placements_text(tensor)][reading.rank_of(tensor.device_mesh)] = tensor
+        owner = reading.rank_of(tensor.device_mesh)
+        seen[owner] += 1  # A list may hold several DTensors of one rank.
+        alike[*key, reading.placements_text(tensor), seen[owner]][owner] = tensor
     parts = [_Sharded(own, values, _MOST_TILES // min(len(alike), _MOST_MESHES)) for own in alike.values()]
     shown = parts[:_MOST_MESHES]
     data = {"local_shapes": {rank: shape for part in parts for rank, shape in part.shapes.items()}}
@@ -38,21 +41,24 @@ def dtensor(by_rank: dict[int, Any], values: bool = True) -> Page:
     if len(parts) == 1:
         return Page(parts[0].title, parts[0].subtitle, sections, notes, data)
     notes += [f"{counted(len(parts) - len(shown), 'more DTensor')} not shown."] * (len(parts) > len(shown))
-    return Page(
-        f"{len(parts)} DTensors, on different meshes or of different forms", "", sections, notes, data
-    )
+    return Page(f"{len(parts)} separate DTensors", "", sections, notes, data)
 
 
 def plain(by_rank: dict[int, Any], values: bool = True) -> Page:
     def card(rank: int) -> Tile:
         tensor = by_rank[rank]
         array = reading.values_of(tensor) if values and is_small(tensor.shape) else None
-        detail = f"{shape_text(tensor.shape, tensor.dtype)}, {size_text(reading.bytes_of(tensor))}"
-        return Tile(f"rank {rank}", [rank], [] if array is None else value_lines(array.tolist()), [detail])
+        return _card(rank, shape_text(tensor.shape, tensor.dtype), reading.bytes_of(tensor), array)
 
     tiles = [Tile(GAP, style="gap") if r is None else card(r) for r in elided(list(by_rank), _MOST_CARDS)]
     data = {"local_shapes": {rank: tuple(tensor.shape) for rank, tensor in by_rank.items()}}
     return Page("Each rank's tensor", "", [Cards(tiles)], data=data)
+
+
+def _card(rank: int, form: str, size: int, array: Any, *details: str) -> Tile:
+    lines = [] if array is None else value_lines(array.tolist())
+    extent = f"{form}, {size_text(size) if size else 'empty'}"
+    return Tile(f"rank {rank}", [rank], lines, [*details, extent], "solid" if size else "hollow")
 
 
 class _Sharded:
@@ -101,12 +107,8 @@ class _Sharded:
         shape = self.shapes[rank]
         size = math.prod(shape) * self.itemsize
         at = ", ".join(f"{name}={place}" for name, place in zip(self.names, self.coordinates[rank]))
-        details = [at] * (self.mesh.ndim > 1) + [
-            f"{shape_text(shape)}, {size_text(size) if size else 'empty'}"
-        ]
         array = self.arrays.get(rank) if is_small(shape) else None
-        lines = [] if array is None else value_lines(array.tolist())
-        return Tile(f"rank {rank}", [rank], lines, details, "solid" if size else "hollow")
+        return _card(rank, shape_text(shape), size, array, *[at] * (self.mesh.ndim > 1))
 
     def _whole(self) -> list[Block]:
         """The last two dimensions are rows and columns. There is a panel for each part of those before."""
@@ -117,7 +119,9 @@ class _Sharded:
         combinations = list(itertools.islice(itertools.product(*each), 13))
         panels = combinations[:12]
         side = min(max(math.isqrt(self.most_tiles // len(panels)), 2), 16)
-        axes = [layout.runs(self.shape[dim], self.cuts[dim], side) for dim in range(leading, len(self.shape))]
+        across = side if self.arrays else min(side, 8)  # Wider labels than values would not fit a page.
+        most = (side, across)[leading - len(self.shape) :]
+        axes = list(map(layout.runs, self.shape[leading:], self.cuts[leading:], most))
         grids: list[Block] = [self._panel(outer, axes) for outer in panels]
         grids += [Cards([Tile(GAP, style="gap")])] * (len(combinations) > len(panels))
         if leading:
@@ -162,8 +166,10 @@ class _Sharded:
         copies = np.moveaxis(holders, self.partial, range(-len(self.partial), 0)).reshape(-1, terms).tolist()
         ranks = sorted(holders.ravel().tolist())
         if self.partial:
-            label = f"{self.placements[self.partial[0]].reduce_op} of {format_ranks(copies[0])}"
-            details = [f"copied on {format_ranks(set(ranks) - set(copies[0]))}"] if len(copies) > 1 else []
+            pending = (self.placements[dim] for dim in self.partial)
+            ops = dict.fromkeys("norm" if hasattr(one, "norm_type") else one.reduce_op for one in pending)
+            label = f"{' and '.join(ops)} of {format_ranks(copies[0])}"
+            details = [f"{len(copies):,} copies"] * (len(copies) > 1)
         else:
             label, details = format_ranks(ranks), [f"{len(ranks):,} copies"] * (len(ranks) > 1)
         tile = Tile(label, ranks, self._values(runs, copies), details, "summed" if self.partial else "solid")

@@ -32,17 +32,19 @@ _MARKERS = {
 }
 
 
-def timeline(traces: dict[str, Trace], trim: bool = True) -> Picture:
+def timeline(traces: dict[str, Trace], trim: bool = True, smooth: bool = False) -> Picture:
     if len(traces) > _MOST_COMPARED:
         raise UsageError(f"at most {_MOST_COMPARED} timelines fit in one picture, not {len(traces)}")
     notes = dropped_notes(sum(trace.dropped for trace in traces.values()))
     if not any(traces.values()):
         return Page("Timeline: no calls", notes=notes)
-    lanes = [_Lanes(name, trace, replay(trace, trim)) for name, trace in traces.items()]
+    lanes = [_Lanes(name, trace, replay(trace, trim, smooth)) for name, trace in traces.items()]
     duration = max(one.played.duration for one in lanes) or 1e-6
     notes.append(
         "Replayed from each rank's own working time, as if ranks ran at once and messages took no time."
     )
+    if smooth:
+        notes.append("Smoothed: each stretch of work takes the median time of those like it.")
     if any(one.played.shortened for one in lanes):
         notes.append(
             "Hatched work looks like first-call warm-up and is shortened; trim=False shows it in full."
@@ -93,7 +95,7 @@ class _Lanes:
         edges = np.linspace(0, duration, columns + 1)
         rows = []
         for rank in ranks:
-            spans = np.array([span[:2] for span in self.played.work[rank]] or [(0.0, 0.0)])
+            spans = np.array(self.played.work[rank] or [(0.0, 0.0)])
             lengths = spans[:, 1] - spans[:, 0]
             worked = np.column_stack([lengths.cumsum() - lengths, lengths.cumsum()])
             rows.append(np.diff(np.interp(edges, spans.ravel(), worked.ravel())) / edges[1])
@@ -135,7 +137,7 @@ class _Lanes:
             placed = [(rank, self.lane[rank], span) for rank in self.ranks for span in spans.get(rank, ())]
             corners = [
                 [(start, y - _BAR), (end, y - _BAR), (end, y + _BAR), (start, y + _BAR)]
-                for _, y, (start, end, _) in placed
+                for _, y, (start, end) in placed
             ]
             colours = [colour_of(rank) for rank, _, _ in placed]
             axes.add_collection(PolyCollection(corners, **{"facecolors": colours, **style}))
@@ -144,7 +146,7 @@ class _Lanes:
         bars(self.played.work, edgecolors="white", linewidths=0.6 if len(self.trace) < 400 else 0)
         self.legend = {"works": Patch(color=colour_of(self.ranks[0] if self.ranks else 0)), "idle": idle}
         for rank, spans in self.played.shortened.items():
-            for (start, end, _), really in zip(spans, self.played.really[rank]):
+            for (start, end), really in zip(spans, self.played.really[rank]):
                 if end - start > 0.07 * self.played.duration:
                     style = {
                         "ha": "center",
@@ -161,7 +163,8 @@ class _Lanes:
         from matplotlib.lines import Line2D
 
         played, records = self.played, self.trace.records
-        arrows, marks, joins = [], collections.defaultdict(list), []
+        arrows, joins = [], []
+        marks: dict[str, list[tuple[float, int]]] = collections.defaultdict(list)
         # An arrow ends where the receiver takes the message in, which may be long after it was sent.
         for parts in played.matched:
             first, lanes = records[parts[0]], [self.lane[records[index].rank] for index in parts]

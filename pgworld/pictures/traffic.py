@@ -34,7 +34,7 @@ def traffic(trace: Trace) -> Picture:
         notes.append("Each cell adds up a block of neighbouring ranks.")
     width = max(0.72 * len(receivers) + 1, 5.2) if labelled else 6.2
     return Plot(
-        partial(_paint, *_binned(pairs, sizes, senders, receivers, _MOST_CELLS), labelled),
+        partial(_paint, labelled, *_binned(pairs, sizes, senders, receivers, _MOST_CELLS)),
         (width, 0.5 * len(senders) + 0.7 if labelled else min(0.5 * len(senders) + 1.5, 5)),
         "Traffic",
         f"{size_text(sizes.sum())} on the wire in all",
@@ -44,7 +44,9 @@ def traffic(trace: Trace) -> Picture:
     )
 
 
-def _binned(pairs: Any, sizes: Any, senders: list[int], receivers: list[int], most: int) -> tuple[Any, ...]:
+def _binned(
+    pairs: Any, sizes: Any, senders: list[int], receivers: list[int], most: int
+) -> tuple[Any, Any, Any]:
     def bins(ranks: list[int], of: Any) -> tuple[list[str], Any]:
         width = -(-len(ranks) // most)
         blocks = (ranks[start : start + width] for start in range(0, len(ranks), width))
@@ -57,7 +59,7 @@ def _binned(pairs: Any, sizes: Any, senders: list[int], receivers: list[int], mo
     return rows, columns, matrix
 
 
-def _paint(rows: Sequence[str], columns: Sequence[str], matrix: Any, labelled: bool, figure: Any) -> None:
+def _paint(labelled: bool, rows: Sequence[str], columns: Sequence[str], matrix: Any, figure: Any) -> None:
     from matplotlib import colormaps
     from matplotlib.colors import ListedColormap
 
@@ -77,7 +79,9 @@ def _paint(rows: Sequence[str], columns: Sequence[str], matrix: Any, labelled: b
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     if not labelled:
-        figure.colorbar(image, label=unit, shrink=0.8).outline.set_visible(False)
+        key = figure.colorbar(image, shrink=0.8)
+        key.outline.set_visible(False)
+        key.ax.set_title(unit)
         return
     axes.hlines(np.arange(len(rows)) + 0.5, -0.5, len(columns) - 0.5, "white", lw=2)
     axes.vlines(np.arange(len(columns)) + 0.5, -0.5, len(rows) - 0.5, "white", lw=2)

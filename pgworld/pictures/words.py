@@ -80,7 +80,8 @@ def value_lines(values: Any) -> list[str]:
         if not item or not isinstance(item[0], list):
             return [list(map(_number, item))]
         parted = bool(item[0]) and isinstance(item[0][0], list)
-        return [row for inner in item for row in [[]] * parted + rows(inner)][parted:]
+        gap: list[list[str]] = [[]] * parted
+        return [row for inner in item for row in gap + rows(inner)][parted:]
 
     table = rows(values)
     width = max((len(word) for row in table for word in row), default=0)

@@ -27,20 +27,19 @@ def _slice(name: str, category: str, rank: int, start: float, end: float, **more
 
 def _events(trace: "Trace") -> Iterator[dict[str, Any]]:
     played = replay(trace, trim=False)
-    blocked_until: dict[int, float] = {}
     for rank in trace.ranks:
         yield _event("M", "process_name", rank, 0, args={"name": f"rank {rank}"})
         yield _event("M", "process_sort_index", rank, 0, args={"sort_index": rank})
-        yield from (_slice("work", "work", rank, start, end) for start, end, _ in played.work[rank])
-        for start, end, index in played.waits[rank]:
-            if start == played.issued[index]:
-                blocked_until[index] = end
-            else:
-                yield _slice(f"wait for {trace[index].op}", "wait", rank, start, end)
+        yield from (_slice("work", "work", rank, start, end) for start, end in played.work[rank])
     for index, (record, row) in enumerate(zip(trace, trace.rows())):
-        start = played.issued[index]
+        start = end = played.issued[index]
+        waited_from = played.waited_from.get(index)
+        if waited_from == start:
+            end = played.taken[index]
+        elif waited_from is not None:
+            yield _slice(f"wait for {record.op}", "wait", record.rank, waited_from, played.taken[index])
         details = {name: value for name, value in row.items() if value is not None}
-        yield _slice(record.op, "call", record.rank, start, blocked_until.get(index, start), args=details)
+        yield _slice(record.op, "call", record.rank, start, end, args=details)
     for number, parts in enumerate(played.matched):
         if len(parts) == 2 and trace[parts[0]].op == "send":
             for phase, index, when in zip("sf", parts, (played.issued, played.completed)):

@@ -65,7 +65,7 @@ def estimate(trace: "Trace", latency: ByGroup, bandwidth: ByGroup) -> Estimate:
     speeds = _by_group(bandwidth, groups, "bandwidth", "bytes a second, such as 50e9", least=math.ulp(0))
     costs: dict[int, Any] = {rank: collections.defaultdict(Cost) for rank in trace.ranks}
     for record, times, load in loads(trace.records):
-        cost, sent = costs[record.rank][record.kind, record.group, len(record.members)], sum(load.sizes)
+        cost, sent = costs[record.rank][record.kind, record.group, len(record.members)], load.sent
         cost.calls += times
         cost.sent += times * sent
         cost.received += times * load.received

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pgworld.collectives.recording import recording
+from pgworld.collectives import recording
 from pgworld.errors import UsageError
 from pgworld.isolation.rank import current_state
 from pgworld.trace.records import Record
@@ -20,8 +20,8 @@ def tracing(world: Any = None) -> contextlib.AbstractContextManager[Trace]:
 
     The trace is filled when the block ends, by an error too. Inside a rank it holds that rank's calls.
     """
-    if current_state() is not None or (world is None and dist.is_initialized()):
-        return _in_rank()
+    if clock := current_state() or recording.process_endpoint:
+        return _in_rank(clock)
     if not isinstance(getattr(world, "trace", None), Trace):
         raise UsageError("outside a rank, say which world to trace: with pgworld.tracing(world) as trace")
     return _around_runs(world)
@@ -41,23 +41,20 @@ def _around_runs(world: Any) -> Iterator[Trace]:
 
 
 @contextlib.contextmanager
-def _in_rank() -> Iterator[Trace]:
-    block, state, started = Trace([], dist.get_world_size()), current_state(), perf_counter()
-    origin = state.clock_origin if state else None
+def _in_rank(clock: Any) -> Iterator[Trace]:
+    block, start = Trace([], dist.get_world_size()), perf_counter() - clock.clock_origin
     records: list[Record] = []
     try:
-        with recording() as records:
+        with recording.recording() as records:
             try:
                 yield block
             finally:
-                ended = perf_counter() - state.clock_origin if state else None
+                end = perf_counter() - clock.clock_origin
     finally:
+        # The block's clock starts at zero, so that what the rank did before it is not drawn.
+        block.records = [_from(start, record) for record in records]
         if records:
-            first = records[0]
-            # The block's clock starts at zero, so that what the rank did before it is not drawn.
-            start = started - (first.issued_at - first.busy_before if origin is None else origin)
-            block.records, block.runs = [_from(start, record) for record in records], first.run
-            block.worked = {} if ended is None else {(first.run, first.rank): ended - start}
+            block.runs, block.worked = records[0].run, {(records[0].run, records[0].rank): end - start}
 
 
 def _from(start: float, record: Record) -> Record:

@@ -40,6 +40,9 @@ class Memory(Drawable):
     def peak_bytes(self) -> int:
         return sum(self.peak.values())
 
+    def __repr__(self) -> str:
+        return "Memory (still being tracked)" if self._tracker else super().__repr__()
+
     def label(self, name: str, *tensors: Any) -> None:
         """Count these tensors, or lists or dicts of them, under `name` for all of their life."""
         self._open("label").label(str(name), tensors)

@@ -6,6 +6,7 @@ FSDP's gathered parameter counts as one from the moment it was allocated, before
 
 import collections
 import contextlib
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed._tools.mem_tracker import MemTracker, _MemRefType
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
@@ -44,11 +46,42 @@ def track_memory(*existing: Any, labels: Mapping[str, Any] | None = None) -> Ite
         tracker.fill(memory)
 
 
+class _ForwardHooks:
+    """Stands in for torch's ModTracker, whose backward hooks break `autograd.grad`, and so pipelines."""
+
+    @property
+    def is_bw(self) -> bool:
+        return torch._C._current_graph_task_id() != -1
+
+    def register_user_hooks(self, before: Any, after: Any, *backward: Any) -> None:
+        self._handles = [
+            register_module_forward_pre_hook(before),
+            register_module_forward_hook(after, always_call=True),
+        ]
+
+    def clear_user_hooks(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *error: Any) -> None: ...
+
+
+def _is_planning() -> bool:
+    """DTensor tries each new operator on fake tensors of the whole shape, which take no memory."""
+    frame: Any = sys._getframe()
+    while frame and not frame.f_code.co_filename.endswith("_sharding_prop.py"):
+        frame = frame.f_back
+    return frame is not None
+
+
 class _Tracker(MemTracker):
     """The module hooks are replaced: torch's refuse a second step and frozen parameters."""
 
     def __init__(self) -> None:
         super().__init__()
+        self._mod_tracker = _ForwardHooks()
         self.operators = 0
         self._changes: list[tuple[int, Any, int]] | None = []
         """How many operators had run, a storage, and the bytes that it grew by."""
@@ -120,11 +153,6 @@ class _Tracker(MemTracker):
         self._recomputing -= self._mod_tracker.is_bw
         self._in_ac = self._recomputing > 0
 
-    def _pre_bw_hook(self, module: Any, args: Any) -> None:
-        """Nothing is kept for single modules."""
-
-    _post_bw_hook = _pre_bw_hook
-
     def _update_peak_stats(self, peak_state: Any) -> None:
         self.operators += 1
 
@@ -142,6 +170,8 @@ class _Tracker(MemTracker):
             self._changes.append((self.operators + (self._depth > 0), winfo, change))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_planning():
+            return func(*args, **kwargs or {})
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if func.namespace == "c10d" and not func.__name__.startswith(_MESSAGES):
             for tensor in tree_leaves(args):

@@ -130,9 +130,9 @@ class Trace(Drawable, Sequence[Record]):
         """The bytes on the wire, by sender and receiver."""
         return wire.bytes_between(self.records)
 
-    def idle(self, trim: bool = True) -> dict[int, float]:
+    def idle(self, trim: bool = True, smooth: bool = False) -> dict[int, float]:
         """The share of the timeline in which each rank does no work."""
-        played = replay(self, trim)
+        played = replay(self, trim, smooth)
         return {rank: played.idle(rank) for rank in self.ranks}
 
     def estimate(self, *, latency: estimate.ByGroup, bandwidth: estimate.ByGroup) -> estimate.Estimate:
@@ -155,9 +155,9 @@ class Trace(Drawable, Sequence[Record]):
         """A row for each call, or for each source line if there are many."""
         return self._view("table")
 
-    def timeline(self, trim: bool = True) -> "Picture":
-        """A lane for each rank. `trim` leaves out shared set-up and shortens warm-up."""
-        return self._view("timeline", trim=trim)
+    def timeline(self, trim: bool = True, smooth: bool = False) -> "Picture":
+        """A lane for each rank. `trim` drops shared set-up and shortens warm-up; `smooth` hides noise."""
+        return self._view("timeline", trim=trim, smooth=smooth)
 
     def traffic(self) -> "Picture":
         """The bytes that each rank sends to each other."""

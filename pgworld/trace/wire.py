@@ -17,6 +17,12 @@ class Load(NamedTuple):
     received: float = 0
     steps: int = 0
     """How many times it pays the latency."""
+    kept: float = 0
+    """The part of `sizes` that is for the rank itself."""
+
+    @property
+    def sent(self) -> float:
+        return sum(self.sizes) - self.kept
 
 
 def blocks(sizes: Sequence[int], count: int) -> Sequence[float]:
@@ -43,7 +49,7 @@ def load_of(record: Record) -> Load:
 
     def to_others(sizes: Sequence[int], received: float) -> Load:
         each = blocks(sizes, count)
-        return Load(members[:own] + members[own + 1 :], [*each[:own], *each[own + 1 :]], received, count - 1)
+        return Load(members, each, received, count - 1, each[own])
 
     size, is_root = sum(inputs), record.rank == record.root
     match kind:
@@ -81,8 +87,13 @@ def loads(records: Sequence[Record]) -> Iterator[tuple[Record, int, Load]]:
 
 def bytes_between(records: Sequence[Record]) -> dict[tuple[int, int], int]:
     """By sender and receiver."""
-    totals: dict[tuple[int, int], float] = collections.defaultdict(float)
+    # An all_to_all has a size for each of hundreds of ranks, so those with one route are added up by column.
+    routes: dict[tuple[int, tuple[int, ...]], list[Sequence[float]]] = collections.defaultdict(list)
     for record, times, load in loads(records):
-        for destination, size in zip(load.destinations, load.sizes):
-            totals[record.rank, destination] += times * size
-    return {pair: round(size) for pair, size in totals.items() if size}
+        sizes = load.sizes if times == 1 else [times * size for size in load.sizes]
+        routes[record.rank, tuple(load.destinations)].append(sizes)
+    totals: dict[tuple[int, int], float] = collections.defaultdict(float)
+    for (rank, destinations), rows in routes.items():
+        for destination, size in zip(destinations, map(sum, zip(*rows))):
+            totals[rank, destination] += size
+    return {pair: round(size) for pair, size in totals.items() if size and pair[0] != pair[1]}
