@@ -5,11 +5,11 @@ pytest loads this for every run, so whatever needs torch is imported only once a
 
 import unittest
 from collections.abc import Generator
+from contextlib import ExitStack
 from typing import Any
 
 import pytest
 
-from pgworld.errors import UsageError
 from pgworld.pytest_plugin import fixtures, marker
 from pgworld.pytest_plugin.fixtures import pytest_fixture_setup, rank, world_size
 from pgworld.pytest_plugin.flags import default_timeout, pytest_addoption
@@ -27,7 +27,9 @@ __all__ = [
     "rank",
     "world_size",
 ]
+__tracebackhide__ = True
 _MARKED = pytest.StashKey[bool]()
+_PREPARED = pytest.StashKey[ExitStack]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -51,13 +53,29 @@ def pytest_runtest_setup_marker(item: pytest.Item) -> None:
     """This comes after the skip marks, and before the fixtures."""
     if not isinstance(item, pytest.Function) or not marker.find_marker(item):
         return
-    from pgworld.options import Options
-
-    try:
-        Options.parse(**marker.settings(item) or {})
-    except UsageError as error:
-        raise pytest.fail.Exception(f"bad @pytest.mark.world: {error}", pytrace=False) from None
+    options = marker.checked_options(item)
     item.stash[_MARKED] = True
+    if options.host == "threads" and _PREPARED not in item.config.stash:
+        from pgworld.pytest_plugin.between_tests import prepare_for_threads
+
+        item.config.stash[_PREPARED] = prepare_for_threads()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item, nextitem: Any) -> Generator[None, None, None]:
+    try:
+        return (yield)
+    finally:
+        again = nextitem is item.parent  # Under another schedule.
+        beside = nextitem and nextitem.parent is item.parent
+        if _PREPARED in item.config.stash and not (again or (beside and marker.find_marker(nextitem))):
+            pytest_unconfigure(item.config)
+
+
+def pytest_unconfigure(config: pytest.Config) -> None:
+    if _PREPARED in config.stash:
+        config.stash[_PREPARED].close()
+        del config.stash[_PREPARED]
 
 
 @pytest.hookimpl(tryfirst=True)

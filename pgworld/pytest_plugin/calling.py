@@ -44,41 +44,60 @@ def _call(test: WorldTest, function: Callable[..., Any], arguments: dict[str, An
 @contextlib.contextmanager
 def on_ranks(item: pytest.Function) -> Iterator[None]:
     """While unittest runs a `TestCase` here, its method runs `setUp`, itself and `tearDown` on the ranks."""
-    case, method = item.instance, item.obj
+    case, name, before = item.instance, item.originalname, item.obj
     if isinstance(case, unittest.IsolatedAsyncioTestCase):
         pytest.fail("the world marker cannot run an IsolatedAsyncioTestCase; use a TestCase", pytrace=False)
+    # torch's TestCase replaces the method with a wrapper that is tied to this instance, not to a rank's copy.
+    vars(case).pop(name, None)
+    method = getattr(case, name)
     test = WorldTest(item, copy.copy(case), [Deferred("setUp", _set_up, {"test": Itself})])
     wanted = _LAUNCH_VALUES.keys() & inspect.signature(method).parameters.keys()
 
     @functools.wraps(method)
     def run() -> None:
-        _call(test, method, {name: Deferred(name, _LAUNCH_VALUES[name], {}) for name in wanted})
+        _call(test, method, {key: Deferred(key, _LAUNCH_VALUES[key], {}) for key in wanted})
 
-    replacements = {item.originalname: run, "setUp": lambda: None, "tearDown": lambda: None}
+    replacements = {name: run, "setUp": lambda: None, "tearDown": lambda: None}
     vars(case).update(replacements)
     item.obj = run
     item.config.option.trace = False  # pytest would trace this thread, and not a rank.
     try:
         yield
     finally:
-        item.obj, item.config.option.trace = method, test.tracing
-        for name in replacements:
-            vars(case).pop(name, None)
+        item.obj, item.config.option.trace = before, test.tracing
+        for replaced in replacements:
+            vars(case).pop(replaced, None)
 
 
 def _set_up(test: RankTest) -> None:
     case = test.instance
-    case._cleanups, case.subTest = [], subtest
     for name, read in _LAUNCH_VALUES.items():
         if not hasattr(type(case), name):
             vars(case).setdefault(name, read())
-    test.on_teardown(_clean_up, case)
+    case._cleanups, case.subTest = _Cleanups(test), subtest
     case.setUp()
-    test.on_teardown(case.tearDown)
+    if type(case).tearDown is not unittest.TestCase.tearDown:
+        case._cleanups.expect()
+        test.on_teardown(case.tearDown)
 
 
-def _clean_up(case: Any) -> None:
-    """`doCleanups` would swallow errors here."""
-    with contextlib.ExitStack() as stack:
-        for function, args, kwargs in case._cleanups:
-            stack.callback(function, *args, **kwargs)
+class _Cleanups(list[Any]):
+    """A case's list of cleanups. Tearing down takes a second run, so that is asked for only when needed."""
+
+    def __init__(self, test: RankTest) -> None:
+        self._test, self._expected = test, False
+
+    def expect(self) -> None:
+        if not self._expected:
+            self._expected = True
+            self._test.on_teardown(self._run)
+
+    def append(self, cleanup: Any) -> None:
+        super().append(cleanup)
+        self.expect()
+
+    def _run(self) -> None:
+        """`doCleanups` would swallow errors here."""
+        with contextlib.ExitStack() as stack:
+            for function, args, kwargs in self:
+                stack.callback(function, *args, **kwargs)

@@ -1,5 +1,6 @@
 """Chooses what a test's ranks amount to, and words it."""
 
+import inspect
 import os
 import re
 import sys
@@ -8,6 +9,7 @@ import unittest
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from types import FunctionType, TracebackType
 from typing import Any
 
 import pytest
@@ -71,13 +73,14 @@ class Failure:
     def is_skip(self) -> bool:
         return _weight(self.error) > _FAILS
 
-    def annotated(self, full_traceback: bool) -> BaseException:
+    def annotated(self, item: pytest.Function) -> BaseException:
         if not self.is_real:
             return self.error
-        if not full_traceback and not os.environ.get("PGWORLD_FULL_TRACEBACKS"):
+        if not item.config.getoption("fulltrace", False) and not os.environ.get("PGWORLD_FULL_TRACEBACKS"):
             self.error.__traceback__ = without_own_frames(self.error.__traceback__)
             if isinstance(self.error, CollectiveError | RunTimeoutError):
                 _end_at_users_line(self.error)
+            self.error.__traceback__ = self.error.__traceback__ or _at_definition(item)
         stage = " during teardown" * self.in_teardown
         notes = (
             [f"raised on {format_ranks(self.ranks)}{stage}"]
@@ -132,6 +135,15 @@ def _end_at_users_line(error: BaseException) -> None:
         entry = entry.tb_next
     if last is not None:
         last.tb_next = None
+
+
+def _at_definition(item: pytest.Function) -> TracebackType | None:
+    """A fault that was found after the ranks had finished has no frames, but pytest needs one to show."""
+    if (code := getattr(inspect.unwrap(item.function), "__code__", None)) is None:
+        return None
+    place = {name: getattr(code, name) for name in ("co_filename", "co_firstlineno", "co_name")}
+    frame = FunctionType((lambda: sys._getframe()).__code__.replace(**place), {"sys": sys})()
+    return TracebackType(None, frame, -1, code.co_firstlineno)
 
 
 def _likeness(error: BaseException) -> tuple[Any, ...]:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 import pytest
 
+from pgworld.options import HOSTS
+
 DEFAULT_TIMEOUT_SECONDS = 300
 
 
@@ -46,8 +48,6 @@ def _backends(text: str) -> list[str]:
 
 
 def _hosts(text: str) -> list[str]:
-    from pgworld.options import HOSTS
-
     return _names("host", text, HOSTS)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from pgworld.errors import UsageError
+from pgworld.options import Options
 from pgworld.pytest_plugin.flags import default_timeout
 
 HELP = (
@@ -80,6 +81,13 @@ def settings(item: pytest.Item) -> dict[str, Any] | None:
     return found | {"schedule": item.stash[SCHEDULE]} if SCHEDULE in item.stash else found
 
 
+def checked_options(item: pytest.Item) -> Options:
+    try:
+        return Options.parse(**settings(item) or {})
+    except UsageError as error:
+        raise pytest.fail.Exception(f"bad @pytest.mark.world: {error}", pytrace=False) from None
+
+
 def on_threads(options: dict[str, Any]) -> bool:
     return str(options.get("host") or "threads").strip().lower() == "threads"
 
@@ -115,6 +123,8 @@ def _given(marker: pytest.Mark, config: pytest.Config) -> dict[str, Any]:
             f"it takes one size, not {', '.join(map(repr, sizes))}. Put several sizes in a list, and give "
             "options by name: world([2, 4], backend='gloo')."
         )
+    if sizes and sizes[0] is None:
+        raise UsageError("the world size must be an integer, not None")
     if sizes:
         options["world_size"] = sizes[0]
     for name, names in (("backend", config.option.world_backend), ("host", config.option.world_host)):

@@ -53,7 +53,7 @@ def _explain_comparison(verbosity: int, *comparison: Any) -> str | None:
 
 @contextlib.contextmanager
 def picklable(kind: type) -> Iterator[None]:
-    """A test's class travels whole, but Hypothesis's wrappers of its methods cannot, and no rank needs them."""
+    """A test's class travels whole, but Hypothesis's wrappers of its methods cannot. No rank needs them."""
     patches = Patches()
     for base in kind.__mro__:
         for name, member in list(vars(base).items()):

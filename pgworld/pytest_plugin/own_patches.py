@@ -10,7 +10,7 @@ import logging
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from collections.abc import Callable, Hashable, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -22,19 +22,18 @@ from pgworld.patching import Patches, find
 from pgworld.scheduler import holding_turn
 
 __tracebackhide__ = True
-_running: list[Patches] = []
+_restorers: list[Callable[[], None]] = []
 
 
-@contextlib.contextmanager
-def patches_kept_apart() -> Iterator[None]:
-    patches = Patches()
-    _running.append(patches)
+def install(patches: Patches) -> None:
     for path, claim in _CLAIMS.items():
         patches.wrap(path, partial(_before, claim))
-    try:
-        yield
-    finally:
-        _running.pop().undo()
+
+
+def restore_shared() -> None:
+    """Once the world has closed: put back what could not be made each rank's own."""
+    while _restorers:
+        _restorers.pop()()
 
 
 def _before(claim: Callable[..., None], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +87,7 @@ def _restore_afterwards(holder: Any, name: str) -> None:
             with contextlib.suppress(AttributeError):
                 setattr(holder, name, before)
 
-    _running[-1].on_undo(restore)
+    _restorers.append(restore)
 
 
 def _own_item(mapping: Any, key: Any) -> None:

@@ -14,7 +14,7 @@ from pgworld.pytest_plugin import on_rank, other_processes
 from pgworld.pytest_plugin.failures import FAILURE, Failure
 from pgworld.pytest_plugin.marker import on_threads, settings
 from pgworld.pytest_plugin.output import Output, labelled_logs
-from pgworld.pytest_plugin.own_patches import patches_kept_apart
+from pgworld.pytest_plugin.own_patches import restore_shared
 from pgworld.pytest_plugin.packing import Packing
 from pgworld.trace import Record
 from pgworld.world import World
@@ -49,15 +49,15 @@ class WorldTest:
             stack.callback(output.release)
             stack.callback(on_rank.forget, plan.token)
             stack.enter_context(labelled_logs(config))
-            stack.enter_context(
-                patches_kept_apart() if self.on_threads else other_processes.picklable(type(self._instance))
-            )
+            stack.callback(restore_shared)
+            if not self.on_threads:
+                stack.enter_context(other_processes.picklable(type(self._instance)))
             world = stack.enter_context(self._start())
             world.output = output
             failure = self._run_and_tear_down(world, plan, values)
         if failure is not None:
             self.item.stash[FAILURE] = failure
-            raise failure.annotated(config.getoption("fulltrace", False))
+            raise failure.annotated(self.item)
 
     def _start(self) -> World:
         config = self.item.config

@@ -198,6 +198,8 @@ def test_exit_ends_the_session(suite):
 def test_hangs_fail_and_nothing_leaks(suite):
     threads = set(threading.enumerate())
     result = suite.run("""
+        ORIGINALS = time.sleep, pytest.MonkeyPatch.setattr
+
         @pytest.mark.world(3)
         def test_hang(rank):
             os.environ["LEAK"] = "1"
@@ -218,6 +220,7 @@ def test_hangs_fail_and_nothing_leaks(suite):
 
         def test_outside():
             assert not dist.is_initialized() and "RANK" not in os.environ
+            assert (time.sleep, pytest.MonkeyPatch.setattr) == ORIGINALS
     """)
     result.assert_outcomes(failed=2, passed=2)
     result.stdout.fnmatch_lines(
@@ -266,3 +269,22 @@ def test_subtests_name_the_one_that_failed(suite):
     """)
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["E*in subtest [[]sizes[]] size=1", "E*raised on rank 1"])
+
+
+def test_tracebacks_show_none_of_the_plug_ins_frames(suite):
+    suite.pytester.makeconftest("""
+        import pytest
+
+        @pytest.fixture
+        def broken(): raise KeyError
+    """)
+    result = suite.run("""
+        def test_unmarked(broken): pass
+
+        @pytest.mark.world(2)
+        def test_found_afterwards(rank):
+            if rank: dist.isend(torch.ones(1), 0)
+    """)
+    result.assert_outcomes(errors=1, failed=1)
+    result.stdout.fnmatch_lines(["E*RaceError*", "test_suite.py:*: RaceError"])
+    result.stdout.no_fnmatch_line("*/pgworld/*.py:*")

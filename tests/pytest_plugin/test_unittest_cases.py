@@ -109,3 +109,16 @@ def test_a_case_that_makes_its_own_group(suite):
                 dist.barrier()
                 self.assertEqual(dist.get_backend(), "nccl")
     """).assert_outcomes(passed=1)
+
+
+def test_a_case_that_wraps_its_methods_as_torchs_does(suite):
+    suite.run("""
+        @pytest.mark.world(2)
+        class Case(unittest.TestCase):
+            def __init__(self, name):
+                super().__init__(name)
+                if method := getattr(self, name, None):
+                    setattr(self, name, lambda: method())
+
+            def test_it(self): self.assertEqual(self.rank, dist.get_rank())
+    """).assert_outcomes(passed=1)
