@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pgworld.rank_sets import format_ranks
-from pgworld.reprs import rich_html, safe_repr, same_data
+from pgworld.reprs import drawn_together, rich_html, safe_repr, same_data
 
 T = TypeVar("T")
 NOT_REAL = "(fake backend: shapes are right, but communicated values are not real)"
@@ -16,13 +16,13 @@ _MOST_CHARACTERS = 20_000
 _MOST_COMPARISONS = 8
 
 # Inline, because front ends drop or leak style sheets. No colour is named, so that any theme's own show.
-_ROW = "display:flex;flex-wrap:wrap;gap:6px;align-items:stretch"
+_ROW = "display:flex;flex-wrap:wrap;gap:6px;margin:4px 0"
 _CARD = (
-    "max-width:100%;box-sizing:border-box;overflow-x:auto;padding:3px 8px 5px;"
+    "min-width:5em;max-width:100%;box-sizing:border-box;overflow-x:auto;padding:3px 8px 5px;"
     "border:1px solid rgba(128,128,128,0.35);border-radius:4px"
 )
 _LABEL = "font-size:0.85em;font-weight:600;opacity:0.7;white-space:nowrap"
-_TEXT = "margin:0;padding:0;background:none;white-space:pre-wrap;overflow-wrap:anywhere"
+_TEXT = "margin:0;padding:0;background:none;font-size:13px;white-space:pre-wrap;overflow-wrap:anywhere"
 
 
 class _Row(NamedTuple):
@@ -74,6 +74,10 @@ class PerRank(list[T]):
         printer.text(repr(self))
 
     def _repr_html_(self) -> str | None:
+        if drawn_together(self):
+            from pgworld.pictures import draw  # This imports torch and jinja2.
+
+            return draw(self).html
         rows, rest = self._rows(rich_html)
         cards = "".join(
             f'<div style="{_CARD}"><div style="{_LABEL}">{format_ranks(row.ranks)}</div>'

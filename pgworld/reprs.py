@@ -5,7 +5,7 @@ import contextlib
 import html
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pgworld.patching import Patches, is_imported
@@ -117,3 +117,10 @@ def _image(kind: str, data: str | bytes) -> str:
     if isinstance(data, bytes) or kind == "image/svg+xml":
         data = base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
     return f'<img style="max-width:100%" src="data:{kind};base64,{html.escape(data)}">'
+
+
+def drawn_together(values: Sequence[Any]) -> bool:
+    """Whether these are ranks' traces or memory records, which make one chart between them."""
+    module = sys.modules.get("pgworld.trace.drawable")
+    kinds = {type(value) for value in values}
+    return module is not None and len(kinds) == 1 and issubclass(kinds.pop(), module.Drawable)

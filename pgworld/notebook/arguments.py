@@ -41,7 +41,7 @@ def read_world(line: str, variables: Mapping[str, Any]) -> tuple[int, dict[str, 
     if len(rest) != 1 or not re.fullmatch(r"[+-]?\d{1,18}", rest[0]):
         _parser.error("%world takes the number of ranks" + (f", not {' '.join(rest)!r}" if rest else ""))
     options = world_options(arguments)
-    host = options.get("host")
+    host = options.get("host", "threads")
     if host in variables and host not in HOSTS:
         options["host"] = variables[host]
     return int(rest[0]), options

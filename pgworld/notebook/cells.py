@@ -6,21 +6,19 @@ import keyword
 import re
 import tokenize
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython.utils.dir2 import get_real_method
 
+from pgworld.notebook.world import NotebookWorld
 from pgworld.per_rank import PerRank
-from pgworld.reprs import rich_html
-
-if TYPE_CHECKING:
-    from pgworld.notebook.world import NotebookWorld
+from pgworld.reprs import drawn_together, rich_html
 
 _OTHER_FORMS = ("_repr_mimebundle_", "_repr_markdown_", "_repr_latex_", "_repr_json_", "_repr_javascript_")
 
 
 def run_cell(
-    shell: Any, world: "NotebookWorld", cell: str, ranks: list[int] | None, header: str
+    shell: Any, world: NotebookWorld, cell: str, ranks: list[int] | None, header: str
 ) -> PerRank[Any] | None:
     """`header` stands for the lines above `cell` in the editor, so that line numbers match it."""
     cell = cell.removeprefix("\ufeff").replace("\r\n", "\n")
@@ -31,7 +29,7 @@ def run_cell(
     results = world.exec(source + "\npass" * _ends_in_semicolon(source), ranks=ranks, filename=filename)
     if all(result is None for result in results):
         return None
-    if all(result is None or _displays_itself(result) for result in results):
+    if not drawn_together(results) and all(result is None or _displays_itself(result) for result in results):
         world.display(results)
         return None
     return results
@@ -43,7 +41,7 @@ def _displays_itself(value: Any) -> bool:
     return bool(has("_ipython_display_")) or (any(map(has, _OTHER_FORMS)) and rich_html(value) is None)
 
 
-def _mention_names(world: "NotebookWorld", cell: str, ranks: list[int] | None) -> None:
+def _mention_names(world: NotebookWorld, cell: str, ranks: list[int] | None) -> None:
     """Ranks get their copies of the names in their code. A magic's code is only a string until it runs."""
     names = {name for name in re.findall(r"\w+", cell) if name.isidentifier() and not keyword.iskeyword(name)}
     world.exec(f"(lambda: [{', '.join(sorted(names))}]) and None", ranks=ranks)

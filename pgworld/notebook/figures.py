@@ -1,4 +1,4 @@
-"""Gives each rank its own pyplot figures and progress bars, as a process has."""
+"""Gives each rank its own pyplot figures, as a process has."""
 
 import collections
 import functools
@@ -20,7 +20,6 @@ def _new_figure_table(_: Any) -> Any:
 @functools.cache
 def keep_apart() -> None:
     own("matplotlib._pylab_helpers:Gcf.figs", copy=_new_figure_table)
-    own("tqdm.std:tqdm._instances", copy=lambda _: weakref.WeakSet())
 
 
 def any_open() -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import IPython.core.error
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
@@ -15,14 +15,12 @@ from pgworld.notebook.automatic import Automatic
 from pgworld.notebook.cells import run_cell
 from pgworld.notebook.completion import complete
 from pgworld.notebook.tracebacks import Tracebacks
+from pgworld.notebook.world import NotebookWorld
 from pgworld.options import Options
 from pgworld.patching import Patches
 from pgworld.per_rank import NOT_REAL, PerRank
 from pgworld.rank_sets import format_ranks
 from pgworld.scheduler import current
-
-if TYPE_CHECKING:
-    from pgworld.notebook.world import NotebookWorld
 
 _MOST_NAMES = 30
 _NO_WORLD = "no world is running. Start one with `%world 4`."
@@ -60,7 +58,7 @@ class WorldMagics(Magics):
             if line.lower() in ("", "status"):
                 print(self._status())
             elif line.lower() in ("-h", "--help", "help"):
-                print(self.world.__doc__)
+                print(WorldMagics.world.__doc__)
             elif line.lower() in ("stop", "close"):
                 print("Stopped the world." if self._running_world() else "No world is running.")
                 self._stop()
@@ -119,9 +117,8 @@ class WorldMagics(Magics):
         assert self._world is not None
         try:
             return run_cell(self.shell, self._world, cell, ranks, header)
-        except BaseException as error:
-            if not isinstance(error, IPython.core.error.UsageError):
-                self._tracebacks.expect(error, self._world)
+        except BaseException:
+            self._tracebacks.leave_out_callers()
             raise
 
     def remove(self) -> None:
@@ -131,7 +128,7 @@ class WorldMagics(Magics):
             for name in table:
                 self.shell.magics_manager.magics[kind].pop(name, None)
 
-    def _running_world(self) -> "NotebookWorld | None":
+    def _running_world(self) -> NotebookWorld | None:
         return None if self._world is None or self._world.closed else self._world
 
     def _complete(self, text: str) -> list[str]:
@@ -144,11 +141,9 @@ class WorldMagics(Magics):
         return world._choose(arguments.read_targets(targets, world.size))
 
     def _start(self, size: int, options: dict[str, Any]) -> None:
-        from pgworld.notebook.world import NotebookWorld  # This imports torch.
-
         Options.parse(size, **options)  # A slip of the pen must not cost the running world.
         self._close()
-        self._world = NotebookWorld(self.shell, size, **options)
+        self._world = NotebookWorld(self.shell, self._tracebacks.expect, size, **options)
         self.shell.push({"world": self._world})
         print(_describe(self._world))
 
@@ -173,10 +168,9 @@ class WorldMagics(Magics):
         return f"{_describe(world)}\nVariables: {variables}\n%autoranks is {automatic}."
 
 
-def _describe(world: "NotebookWorld") -> str:
+def _describe(world: NotebookWorld) -> str:
     options, usual = world.options, Options(world.size)
-    host = options.host if isinstance(options.host, str) else "ipyparallel"
-    facts = [f"backend {options.backend_name}", f"host {host}", f"device {options.device}"]
+    facts = [f"backend {options.backend_name}", f"host {options.host_name}", f"device {options.device}"]
     for name in ("seed", "schedule", "strict", "timeout", "threads"):
         if (value := getattr(options, name)) != getattr(usual, name):
             facts.append(name if value is True else f"{name} {value}")

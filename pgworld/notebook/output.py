@@ -6,13 +6,15 @@ import threading
 import time
 from collections.abc import Hashable
 
-from pgworld.notebook.front_end import Item, Terminal, Text, labelled
+from pgworld.notebook.front_end import Display, Item, Terminal, Text, labelled
 from pgworld.notebook.lines import Lines
 from pgworld.notebook.merging import Merger
 from pgworld.rank_sets import format_ranks, group_ranks
 from pgworld.scheduler import holding_turn
 
 _TICK_SECONDS = 0.1
+_DRAWING_SECONDS = 2.0
+"""How much longer a picture waits for its like, which the next rank has yet to draw."""
 _MOST_PROGRESS_LINES = 8
 _BAR_TIMING = re.compile(r" \[[\d:]+(<[\d:?]+)?, +[\d.?]+ ?[^,\]]*/[^,\]]*")
 """tqdm's clock and rate, which alone do not make two ranks' bars different."""
@@ -48,7 +50,8 @@ class RunOutput:
         with holding_turn(), self._lock:
             self._start_pump()
             self._pass_bars(rank, now, "stdout", "stderr")
-            self._mergers["stdout"].add(rank, repr(item), item, now)
+            drawn = isinstance(item, Display) and any(kind.startswith("image/") for kind in item.data)
+            self._mergers["stdout"].add(rank, repr(item), item, now + drawn * _DRAWING_SECONDS)
 
     def flush(self, rank: int | None = None) -> None:
         """Show all whole lines now, and the unfinished ones of `rank`, or of every rank."""

@@ -1,20 +1,21 @@
 """Shows what went wrong on the ranks, and lets `%debug` look into it."""
 
+import itertools
 import re
 import sys
 import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from IPython.core.error import UsageError
 
 from pgworld.errors import CollectiveError, Error
+from pgworld.notebook.world import NotebookWorld
 from pgworld.patching import Patches
 from pgworld.rank_sets import format_ranks, group_ranks
 from pgworld.source import Origin, origin_of
-
-if TYPE_CHECKING:
-    from pgworld.notebook.world import NotebookWorld
 
 _MOST_TRACEBACKS = 8
 _MOST_MESSAGES = 8
@@ -27,37 +28,47 @@ class Tracebacks:
     def __init__(self, shell: Any, patches: Patches) -> None:
         self._shell = shell
         self._error: BaseException | None = None
-        self._frames: TracebackType | None = None
+        self._entries: list[TracebackType] = []
+        self._with_callers = True
         self._failures: dict[int, BaseException] = {}
         self._world: NotebookWorld | None = None
         self._rank: int | None = None
         patches.set(shell, "showtraceback", partial(self._show, shell.showtraceback))
         patches.set(shell.InteractiveTB, "debugger", partial(self._debug, shell.InteractiveTB.debugger))
 
-    def expect(self, error: BaseException, world: "NotebookWorld") -> None:
-        """`error` has ended a cell on the ranks, and is on its way to IPython."""
-        frames = _ranks_frames(error)
-        failed = [rank for rank, failure in world.failures.items() if failure is error]
-        if frames or failed or isinstance(error, Error | SyntaxError | KeyboardInterrupt):
-            self._error, self._world, self._frames = error, world, frames
-            self._failures = world.failures if failed else {}
-            self._rank = getattr(world, "failed_rank", None)
-            if self._rank is None:
-                self._rank = next(iter(failed or getattr(error, "ranks", ())), world.options.running_ranks[0])
+    def expect(self, error: BaseException, world: NotebookWorld) -> None:
+        """`error` has ended a run, and may be on its way to IPython."""
+        entries = _ranks_entries(error)
+        failed = any(failure is error for failure in world.failures.values())
+        if entries or failed or isinstance(error, Error | SyntaxError | KeyboardInterrupt):
+            self._error, self._world, self._rank = error, world, world.failed_rank
+            self._entries, self._failures = entries, world.failures if failed else {}
+            self._with_callers = True
+
+    def leave_out_callers(self) -> None:
+        """The call that a magic's cell is turned into is nothing that the user wrote."""
+        self._with_callers = False
 
     def forget(self) -> None:
-        self._error = self._frames = self._world = None
-        self._failures = {}
+        self._error = self._world = None
+        self._entries, self._failures = [], {}
 
     def _show(self, original: Callable[..., None], exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
-        error = (exc_tuple or sys.exc_info())[1] or getattr(sys, "last_value", None)
-        if error is None or error is not self._error:
+        error: Any = (exc_tuple or sys.exc_info())[1] or getattr(sys, "last_value", None)
+        if error is None or error is not self._error or isinstance(error, UsageError):
             return original(exc_tuple, *args, **kwargs)
-        error.__traceback__ = self._frames
+        known = {entry.tb_frame for entry in self._entries}
+        callers = itertools.takewhile(lambda entry: entry.tb_frame not in known, _entries_of(error))
+        frames = None
+        for kept in reversed(
+            [e for e in callers if self._with_callers and _origin(e) == Origin.USER] + self._entries
+        ):
+            frames = TracebackType(frames, kept.tb_frame, kept.tb_lasti, kept.tb_lineno)
+        error.__traceback__ = frames
         text = self._describe_failures() if self._failures else self._describe(error)
         # What `%debug` and `%tb` go by.
-        vars(sys).update(last_type=type(error), last_value=error, last_traceback=self._frames, last_exc=error)
-        self._shell.InteractiveTB.tb = self._frames
+        vars(sys).update(last_type=type(error), last_value=error, last_traceback=frames, last_exc=error)
+        self._shell.InteractiveTB.tb = frames
         self._shell._showtraceback(type(error), error, text)
         self._shell.debugger()
         return None
@@ -98,7 +109,7 @@ class Tracebacks:
     def _debug(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """A frame's globals are its rank's variables only while that rank runs, so debug there."""
         world, open_debugger = self._world, partial(original, *args, **kwargs)
-        ours = self._frames is not None and getattr(sys, "last_value", None) is self._error
+        ours = self._entries and getattr(sys, "last_value", None) is self._error
         if not ours or world is None or world.closed or self._rank is None:
             open_debugger()
         elif world.on_threads:
@@ -110,23 +121,25 @@ class Tracebacks:
             )
 
 
-def _ranks_frames(error: BaseException) -> TracebackType | None:
-    """The traceback below the call into the world."""
-    entries: list[TracebackType] = []
+def _entries_of(error: BaseException) -> Iterator[TracebackType]:
     entry = error.__traceback__
     while entry is not None:
-        entries.append(entry)
+        yield entry
         entry = entry.tb_next
-    origins = [origin_of(entry.tb_frame.f_code.co_filename) for entry in entries]
-    start = next((i for i, origin in enumerate(origins) if origin == Origin.USER), len(entries))
-    end = len(entries)
+
+
+def _origin(entry: TracebackType) -> Origin:
+    return origin_of(entry.tb_frame.f_code.co_filename)
+
+
+def _ranks_entries(error: BaseException) -> list[TracebackType]:
+    """Of an error that has not left the world yet, the traceback from where the rank's own code begins."""
+    entries = list(itertools.dropwhile(lambda entry: _origin(entry) != Origin.USER, _entries_of(error)))
     if isinstance(error, CollectiveError | KeyboardInterrupt):
         # The fault lies in the user's call, and torch's frames beneath it would only bury the report.
-        end = max((i + 1 for i, origin in enumerate(origins) if origin < Origin.FRAMEWORK), default=0)
-    frames = None
-    for kept in reversed(entries[start:end]):
-        frames = TracebackType(frames, kept.tb_frame, kept.tb_lasti, kept.tb_lineno)
-    return frames
+        while entries and _origin(entries[-1]) >= Origin.FRAMEWORK:
+            entries.pop()
+    return entries
 
 
 def _place(error: BaseException) -> Hashable:
@@ -136,11 +149,9 @@ def _place(error: BaseException) -> Hashable:
 
 
 def _message(error: BaseException) -> str:
-    return (
-        traceback.format_exception_only(error)[0].rstrip()
-        if not isinstance(error, SyntaxError)
-        else repr(error)
-    )
+    if isinstance(error, SyntaxError):  # Its own lines begin with a place, not with the message.
+        return repr(error)
+    return traceback.format_exception_only(error)[0].rstrip()
 
 
 def _rest(groups: list[tuple[list[int], BaseException]]) -> list[str]:

@@ -26,8 +26,14 @@ _CELL_VARIABLES = ("parent_header", "shell_parent", "shell_parent_ident")
 class NotebookWorld(World):
     """Its ranks read the notebook's names, and their output goes to whichever cell is running."""
 
-    def __init__(self, shell: Any, world_size: int, **options: Any) -> None:
-        self._shell = shell
+    def __init__(
+        self,
+        shell: Any,
+        on_error: Callable[[BaseException, "NotebookWorld"], None],
+        world_size: int,
+        **options: Any,
+    ) -> None:
+        self._shell, self._on_error = shell, on_error
         figures.keep_apart()
         # Ranks copy the context. With ipykernel's part of it, they would speak for this cell for ever.
         context = contextvars.Context()
@@ -80,11 +86,11 @@ class NotebookWorld(World):
 
     def _run_unseen(self, ranks: list[int], function: Callable[[], object]) -> None:
         """A run of the notebook's own, after which the user's last one can still be looked into."""
-        failures = self.failures
+        last = self.failures, self.failed_rank
         try:
             super().run_on(ranks, function)
         finally:
-            self.failures = failures
+            self.failures, self.failed_rank = last
 
     @contextlib.contextmanager
     def _hiding_results(self) -> Iterator[None]:
@@ -114,7 +120,8 @@ class NotebookWorld(World):
             self._connect(output, patches)
             try:
                 yield
-            except BaseException:
+            except BaseException as error:
+                self._on_error(error, self)
                 self._needs_equipping = True  # A rank's process may be started afresh.
                 if self.on_threads:  # Processes may need seconds before they run again.
                     self._show_figures(ranks)

@@ -17,6 +17,7 @@ def kernels(pytestconfig, tmp_path_factory):
             running[release].run("%load_ext pgworld")
         kernel = running[release]
         kernel.run("%world stop\n%reset -f\nimport os, sys, time, torch\n%world 4")
+        kernel.hold_output()
         kernel.strays.clear()
         return kernel
 

@@ -102,3 +102,19 @@ def test_an_interrupt_stops_every_rank_and_keeps_variables_and_groups(each_kerne
     assert kernel.finish(cell).error == "KeyboardInterrupt"
     assert "pgworld/" not in cell.traceback
     assert kernel.run("%%ranks\ndist.all_reduce(x, group=pair)\nx.item()").value == "ranks 0-3: 2.0"
+
+
+def test_an_error_from_a_plain_cells_run_is_as_clean(kernel):
+    kernel.run("%%ranks\nshare = rank")
+    text = kernel.attempt("def work():\n    return 1 / (share - 3)\nworld.run(work)").traceback
+    assert "----> 3 world.run(work)" in text and "----> 2" in text and "pgworld/" not in text
+    assert "share 3" in kernel.run("%debug", answers=["print('share', share)", "q"]).stdout
+
+
+def test_debug_after_an_interrupt_opens_a_rank_that_was_still_running(kernel):
+    kernel.release_output()
+    cell = kernel.start("%%ranks\nif rank == 2:\n    print('asleep'); time.sleep(1000)")
+    kernel.wait(cell, lambda cell: cell.stdout)
+    kernel.interrupt()
+    kernel.finish(cell)
+    assert kernel.run("%debug", answers=["q"]).stdout.startswith("On rank 2:")

@@ -41,8 +41,9 @@ def chromium():
 @pytest.fixture
 def notebook_url(tmp_path, chromium):
     import nbformat
+    from support.kernel import HOLD_OUTPUT
 
-    cells = [nbformat.v4.new_code_cell(cell) for cell in CELLS]
+    cells = [nbformat.v4.new_code_cell(cell) for cell in (f"{CELLS[0]}\n{HOLD_OUTPUT}", *CELLS[1:])]
     metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), tmp_path / "ranks.ipynb")
     folders = ("IPYTHONDIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")

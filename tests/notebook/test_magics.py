@@ -38,12 +38,12 @@ def test_loading_again_keeps_the_world(kernel):
 
 
 def test_unloading_leaves_the_shell_as_it_was(kernel):
-    kernel.run("import pgworld.notebook; shell = get_ipython(); pgworld.notebook.unload(shell)")
+    kernel.run("shell = get_ipython()\n%unload_ext pgworld")
     try:
         left = "world.closed, shell.find_cell_magic('ranks'), 'showtraceback' in vars(shell)"
         assert kernel.run(left).value == "(True, None, False)"
     finally:
-        kernel.run("pgworld.notebook.load(shell)")
+        kernel.run("%load_ext pgworld")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ def test_lines_are_labelled_and_merged_in_whichever_cell_runs(each_kernel):
 
 
 def test_output_arrives_while_the_cell_runs(each_kernel, tmp_path):
+    each_kernel.release_output()
     go = tmp_path / "go"
     source = f"%%ranks\nif rank == 2: print('early'); display('shown')\n{WAIT_FOR_FILE.format(str(go))}"
     cell = each_kernel.start(source)
@@ -129,3 +130,10 @@ def test_showing_a_result_runs_no_collective(kernel):
     )
     assert "Partial" in cell.value and "not yet waited for" in cell.value
     assert kernel.run("len(world.trace), world['pending'][0].completed").value == "(1, False)"
+
+
+def test_pictures_and_traces_show_once(kernel):
+    kernel.run("%%ranks\nimport pgworld\nwith pgworld.tracing() as trace:\n    dist.barrier()")
+    assert kernel.run("%%ranks\ntrace").result["text/html"].count("pgworld-per-rank") == 0
+    cell = kernel.run("%%ranks 0\npgworld.show(trace)")
+    assert cell.result is None and len(cell.displays) == 1

@@ -75,9 +75,11 @@ def test_nested_values_are_shown_without_waiting():
 
     own_repr = functional.AsyncCollectiveTensor.__repr__
     with pgworld.World(2) as world:
-        results = world.run(make)
+        world["make"] = make
+        results = world.exec("made = make(); made")
         for shown in (repr(results), results._repr_html_()):
             assert shown.count("not yet waited for") == 3 and "DTensor(local=tensor([1.])" in shown
         assert [pending.completed for pending, _ in results] == [False, False]
         assert len(world.trace.records) == 2
+        assert world.exec("made[0].wait().item()") == [2, 2]
     assert functional.AsyncCollectiveTensor.__repr__ is own_repr

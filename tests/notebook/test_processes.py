@@ -10,6 +10,7 @@ def processes():
     with Kernel() as kernel:
         kernel.run("%load_ext pgworld\nimport os, sys, time\n%world 2 --host processes")
         assert kernel.run("len({os.getpid(), *world.run(os.getpid)})").value == "3"
+        kernel.hold_output()
         yield kernel
         kernel.run("%world stop")
         assert not kernel.strays

@@ -17,6 +17,8 @@ def terminal(tmp_path):
 
 
 def test_a_session(terminal):
+    from support.kernel import HOLD_OUTPUT
+
     numbers = iter(range(1, 100))
 
     def enter(cell, *expected):
@@ -26,6 +28,7 @@ def test_a_session(terminal):
             terminal.expect_exact(text)
 
     enter("%load_ext pgworld")
+    enter(HOLD_OUTPUT)
     enter("%world 4", "A world of 4 ranks")
     enter(
         "%%ranks\nx = torch.ones(1); dist.all_reduce(x); print(x); display([rank // 2])\nrank > 0",

@@ -45,6 +45,7 @@ ENDINGS = {
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize("error", ENDINGS)
 def test_a_model_trains_on(kernel, kind, phase, error):
+    kernel.release_output()
     kernel.run(SET_UP)
     kernel.run(
         f"%%ranks\nhurt, spared = make({kind!r}), make({kind!r})\nfor _ in 'ab': step(*hurt), step(*spared)"

@@ -47,3 +47,9 @@ def test_completion(each_kernel):
     assert any("sharded_weight" in text for text in kernel.complete("world['shar"))
     kernel.run("%world stop")
     assert kernel.complete("%%ranks\nsharded_w") == []
+
+
+def test_a_plain_cell_may_reuse_a_ranks_name(kernel):
+    kernel.run("%%ranks\nmodel = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))")
+    kernel.run("model = world['model']")
+    assert kernel.run("%%ranks\ntype(model).__name__").value == "ranks 0-3: 'DistributedDataParallel'"

@@ -19,6 +19,10 @@ RELEASES = {
     "ipykernel6": ("ipykernel==6.31.0", "ipython==8.39.0", "nest-asyncio"),
     "colab": ("ipykernel==6.17.1", "ipython==7.34.0", "nest-asyncio", "backcall", "pickleshare"),
 }
+HOLD_OUTPUT = f"""from pgworld.notebook import merging
+waits = [name for name in vars(merging) if name.endswith("_SECONDS")]
+vars(merging).setdefault("usual", {{name: getattr(merging, name) for name in waits}})
+vars(merging).update(dict.fromkeys(waits, {PATIENCE}))"""
 _IDLE = {"execution_state": "idle"}
 
 
@@ -155,6 +159,13 @@ class Kernel:
         self.wait(cell, lambda cell: cell.messages and cell.messages[-1]["content"] == _IDLE, answers)
         cell.reply = self._reply(cell.id)
         return cell
+
+    def hold_output(self):
+        """Make lines wait for their like however busy this machine is. `release_output` undoes it."""
+        self.run(HOLD_OUTPUT)
+
+    def release_output(self):
+        self.run("from pgworld.notebook import merging; vars(merging).update(merging.usual)")
 
     def interrupt(self):
         self.manager.interrupt_kernel()
