@@ -66,6 +66,7 @@ class Site(NamedTuple):
 
     @property
     def text(self) -> str:
+        linecache.checkcache(self.file or "")
         return linecache.getline(self.file or "", self.line).strip()
 
     def passes(self, function: str, path: str = "") -> bool:

@@ -81,6 +81,8 @@ class Call:
     """The calls that this one belongs with, until it is settled."""
     done = False
     """The data has moved, or `error` says why it never will."""
+    put_off = False
+    """Matched, but a schedule lets the data move later."""
     error: BaseException | None = None
     settled = False
     """The rank knows that the call is done."""
@@ -125,6 +127,9 @@ class Call:
         if kind == "broadcast":
             return self.member.rank != root
         return self.member.rank == root if kind in ("reduce", "gather") else kind != "send"
+
+    def can_finish(self) -> bool:
+        return self.done or self.put_off
 
     def tensors(self) -> Iterator[Tensor]:
         return each_tensor(self.inputs if self.outputs is self.inputs else self.inputs + self.outputs)

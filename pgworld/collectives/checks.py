@@ -123,12 +123,15 @@ def _flow_mismatch(calls: list[Call], uniform: bool) -> MismatchError | None:
 
 def _shared_memory(calls: list[Call]) -> MismatchError | None:
     """Processes cannot share a buffer, but ranks that reach one through something shared can."""
-    owners: dict[int, Call] = {}
-    for call in calls:
+    spans = []
+    for index, call in enumerate(calls):
         for entry in call.outputs:
             # One tensor of a list stands for the rest: checking them all would cost as much as the copies.
             tensor = entry[0] if type(entry) is list else entry
-            other = call if tensor is None else owners.setdefault(tensor.data_ptr(), call)
-            if other is not call and other.member is not call.member and tensor.numel():
-                return reports.mismatch([other, call], "memory")
+            if tensor is not None and (size := tensor.nbytes):
+                spans.append((tensor.data_ptr(), size if tensor.is_contiguous() else 1, index))
+    spans.sort()
+    for (start, size, index), (next_start, _, next_index) in itertools.pairwise(spans):
+        if start + size > next_start and calls[index].member is not calls[next_index].member:
+            return reports.mismatch([calls[index], calls[next_index]], "memory")
     return None

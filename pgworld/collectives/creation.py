@@ -148,24 +148,25 @@ def _join(endpoint: Endpoint, series: Any, ranks: Sequence[int], description: st
     """Find the group that this is the rank's next call for, among the calls of `series`."""
     exchange, ranks = endpoint.exchange, tuple(map(int, ranks))
     count = endpoint.groups_made[series] = endpoint.groups_made.get(series, 0) + 1
-    # Each rank making a group of only itself works on real backends, though torch's documentation forbids it.
-    alone = ranks == (endpoint.rank,) and not exchange.strict
-    key = (series, count, ranks if alone else None)
-    if key not in exchange.groups:
-        name = description if description and description != "undefined" else str(len(exchange.groups))
-        exchange.groups[key] = Group(name, f"group {name} ({format_ranks(ranks)})", ranks, exchange.endpoints)
-    group = exchange.groups[key]
     claim = Call("new_group", exchange.default.member(endpoint.rank), "", [], [])
     claim.members, claim.site = ranks, find_site(sys._getframe())
-    group.claims.append(claim)
-    if group.ranks != ranks:
-        exchange.disputes = group.claims
+    claims = exchange.claims.setdefault((series, count), [])
+    claims.append(claim)
+    # Each rank making a group of only itself works on real backends, though torch's documentation forbids it.
+    alone = all(other.members == (other.rank,) for other in (claims[0], claim)) and not exchange.strict
+    if claims[0].members != ranks and not alone:
+        exchange.disputes = claims
         strand = current()
         assert strand is not None
         # The report comes when no rank can run, so that it shows what each of them asked for.
         exchange.scheduler.wait_until(strand, bool, Wait.PEERS, claim)
-    if len(group.claims) == len(exchange.endpoints):
-        group.claims = []
+    if len(claims) == len(exchange.endpoints if series == "all" else ranks):
+        del exchange.claims[series, count]
+    group = exchange.groups.get((series, count, ranks))
+    if group is None:
+        name = description if description and description != "undefined" else str(len(exchange.groups))
+        group = Group(name, f"group {name} ({format_ranks(ranks)})", ranks, exchange.endpoints)
+        exchange.groups[series, count, ranks] = group
     if endpoint.rank not in group.rank_of:
         return None
     _meet(group.member(endpoint.rank), ranks)

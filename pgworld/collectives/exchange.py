@@ -38,8 +38,10 @@ class Exchange:
         self.faults = Faults(self, options.faults)
         self.strict = Strict(self) if options.strict else None
         self.store: Any = None
+        self.claims: dict[Any, list[Call]] = {}
+        """For each group that is being made, the calls of `new_group` so far, members' or not."""
         self.disputes: list[Call] = []
-        """Calls of `new_group` that named other members than the first caller did."""
+        """One such list, in which the calls name different members."""
         self._deferred: list[Round] = []
 
     def perform(self, call: Call) -> None:
@@ -89,7 +91,8 @@ class Exchange:
             strand = self._enter(call)
             call.busy_before_wait = perf_counter() - strand.owner.clock_origin
             call.waiters += (strand,)
-            self.scheduler.wait_until(strand, lambda: call.done, Wait.COURTESY, call)
+            self.scheduler.wait_until(strand, call.can_finish, Wait.COURTESY, call)
+            self.flush()
         return call.done
 
     def fail(self, error: CollectiveError) -> NoReturn:
@@ -117,7 +120,7 @@ class Exchange:
             self.abandon(call, cancelled)
             _release(call)
         self._deferred.clear()
-        self.disputes = []
+        self.claims, self.disputes = {}, []
         self.faults.lost.clear()
         if self.strict:
             self.strict.reset()
@@ -239,8 +242,11 @@ class Exchange:
             self.fail(error)
         random = self.scheduler.random
         if random is not None:
-            if not any(call.waiters for call in round.calls) and random.random() < 0.5:
+            if not any(local.strand in call.waiters for call in round.calls) and random.random() < 0.5:
                 self._deferred.append(round)
+                for call in round.calls:
+                    call.put_off = True
+                    self.scheduler.wake(*call.waiters)  # The data moves when one of them next runs.
                 return ()
             self.flush()
         return self._move(round)
@@ -293,12 +299,12 @@ class Exchange:
         return waiters
 
     def _await(self, call: Call, strand: Strand, timeout: float | None) -> None:
-        if self._deferred:
-            self.flush()
         if not call.done and not self.scheduler.wait_until(
-            strand, lambda: call.done, Wait.PEERS, call, timeout
+            strand, call.can_finish, Wait.PEERS, call, timeout
         ):
             raise deadlocks.timed_out(call, timeout or 0.0)
+        if self._deferred:
+            self.flush()
         self._settle(call)
         if call.error is not None:
             raise call.error

@@ -71,8 +71,6 @@ class Group:
         ]
         self.member_at = {member.rank: member for member in self.members}
         self.rounds: dict[int, Round] = {}
-        self.claims: list[Call] = []
-        """The calls of `new_group` for it, members' or not, until every rank has made one."""
         self.forming: Round | None = None
         self.last_agreed: tuple[Signature, bool, bool] | None = None
         self.communicator: Communicator | StandIn | None = None

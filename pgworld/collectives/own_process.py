@@ -5,6 +5,7 @@ them from torch's dispatch modes.
 """
 
 import threading
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -18,6 +19,7 @@ from pgworld.collectives import creation, operators, transfer
 from pgworld.collectives.backend import ProcessCommunicator
 from pgworld.collectives.call import Call, each_tensor
 from pgworld.collectives.groups import Round
+from pgworld.collectives.layers import Kernel, device_finder
 from pgworld.errors import Error, UnsupportedError
 from pgworld.isolation.compiling import never_compile
 from pgworld.patching import Patches, find
@@ -72,14 +74,14 @@ def _member_of(group: Any) -> _Member | None:
     return _members.get(group._get_backend(_CPU)) if _CPU in group._device_types else None
 
 
-def _kernel(operator: Any, device: str, build: operators.Build, foreign: Callable[..., Any]) -> Any:
+def _kernel(operator: Any, build: operators.Build, foreign: Kernel) -> Kernel:
     group_at = [argument.name for argument in operator._schema.arguments].index("process_group")
-    returns = len(operator._schema.returns)
+    returns, device_of = len(operator._schema.returns), device_finder(operator)
 
-    def kernel(*arguments: Any) -> Any:
+    def kernel(keys: Any, *arguments: Any) -> Any:
         member = _member_of(dist.ProcessGroup.unbox(arguments[group_at]))
-        if member is None:
-            return foreign(*arguments)
+        if member is None or (device := device_of(keys.raw_repr())) is None:
+            return foreign(keys, *arguments)
         first = arguments[0]
         results = list(each_tensor(first)) if type(first) is list else [first]
         # A future that fails in a callback fails for C++ too, which one given an exception does not.
@@ -91,6 +93,15 @@ def _kernel(operator: Any, device: str, build: operators.Build, foreign: Callabl
 
     never_compile(kernel)
     return kernel
+
+
+def _override_cpu_kernels() -> None:
+    library = torch.library.Library("c10d", "IMPL")
+    _patches.on_undo(library._destroy)
+    with warnings.catch_warnings(action="ignore"):
+        for name, operator, build in operators.each_operator():
+            kernel = _kernel(operator, build, torch.library.get_kernel(operator, "CPU").call_boxed)
+            library.impl(name, kernel, "CPU", with_keyset=True, allow_override=True)
 
 
 def _sequence_number(original: Callable[[Any], int], group: Any) -> int:
@@ -124,7 +135,7 @@ def register(name: str, connect: Connect) -> str:
         return shell
 
     if not _registered:
-        operators.override(_patches, _kernel)
+        _override_cpu_kernels()
         _patches.wrap("torch.distributed:ProcessGroup._get_sequence_number_for_group", _sequence_number)
         _patches.wrap("torch.distributed:ProcessGroup.shutdown", _shut_down)
         _patches.wrap("torch.distributed:ProcessGroup.abort", _abort)

@@ -1,6 +1,8 @@
 """The patches to Python and torch that are in place while any world of threads is open."""
 
+import os
 import warnings
+from collections.abc import Callable
 
 import torch
 
@@ -18,6 +20,7 @@ class Hooks:
 
     def __init__(self) -> None:
         self.patches = Patches()
+        self.before_shutdown: list[Callable[[], None]] = []
         self._users = 0
         self._strict = False
         self._first_time = True
@@ -31,6 +34,7 @@ class Hooks:
             if self._users == 1:
                 for part in (waits, world_state, operators, work, creation, methods):
                     part.install(self.patches)
+                self.patches.wrap("threading:_shutdown", self._shut_down)
             if strict_checks and not self._strict:
                 self._strict = True
                 strict.install(self.patches)
@@ -38,6 +42,12 @@ class Hooks:
             self.release()
             raise
         return self.patches
+
+    def _shut_down(self, original: Callable[[], None]) -> None:
+        """Python joins threads before it calls exit functions, and ranks' threads cannot end by themselves."""
+        for close in self.before_shutdown[::-1]:
+            close()
+        original()
 
     def release(self) -> None:
         self._users -= 1
@@ -60,3 +70,4 @@ def _prepare_torch() -> None:
 
 
 hooks = Hooks()
+os.register_at_fork(after_in_child=hooks.before_shutdown.clear)

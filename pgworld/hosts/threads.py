@@ -14,20 +14,17 @@ from pgworld.collectives.exchange import Exchange
 from pgworld.collectives.groups import members
 from pgworld.errors import CollectiveError, Error, InjectedFault, RunTimeoutError
 from pgworld.faults import Fault
-from pgworld.hosts.base import Host, Job, Outcome
+from pgworld.hosts.base import Host, Job, Outcome, timed_out
 from pgworld.hosts.hooks import hooks
 from pgworld.isolation import output
 from pgworld.isolation.copies import Survey
 from pgworld.isolation.rank import RankState
 from pgworld.isolation.world_state import Isolation
 from pgworld.options import Options
-from pgworld.rank_sets import format_ranks, group_ranks
-from pgworld.scheduler import Scheduler, Strand, Supervisor, Unwind, current, floor, stalls
+from pgworld.scheduler import Scheduler, Strand, Supervisor, Unwind, current, floor, lending, stalls
 from pgworld.scheduler.threads import MainThread, runs_users_code
 from pgworld.source import format_stack
 from pgworld.trace import Trace
-
-_MOST_STACKS = 4
 
 
 class ThreadHost(Host):
@@ -55,6 +52,7 @@ class ThreadHost(Host):
                     state.endpoint = self.exchange.endpoints[rank]
                     self._main_thread(state)
             undo.pop_all()
+            hooks.before_shutdown.append(self.close)
 
     def run(self, job: Job) -> Outcome:
         with floor, output.routed() if job.sink else contextlib.nullcontext():
@@ -84,6 +82,7 @@ class ThreadHost(Host):
         for state, task in tasks.items():
             self._main_thread(state).submit(partial(self._perform, state, task, outcome, unwound))
         tasks.clear()
+        scheduler.reseed()
         Supervisor(scheduler, self, timeout).run(lambda: not scheduler.busy)
         self.isolation.after_run()
         error, scheduler.failure = scheduler.failure, None
@@ -100,7 +99,29 @@ class ThreadHost(Host):
             error.__traceback__ = unwound[culprit].__traceback__
             outcome.shown_rank = culprit
         outcome.error = error
+        if len(scheduler.strands) > len(self._threads):
+            lending.local.borrowers.add(self._borrow)
         return outcome
+
+    def _borrow(self, enough: Callable[[], bool]) -> bool:
+        def any_restless() -> bool:
+            return any(map(stalls.is_restless, list(self.scheduler.strands)))
+
+        with floor:
+            if len(self.scheduler.strands) <= len(self._threads):
+                lending.local.borrowers.discard(self._borrow)
+            if self.scheduler.busy or self.scheduler.failure is not None or not any_restless():
+                return False
+            self.isolation.sink = None
+            self.isolation.before_run()
+            Supervisor(self.scheduler, self).run(lambda: enough() or not any_restless())
+            self.isolation.after_run()
+            # A fault stays, and ends the next run. An interrupt is the caller's at once.
+            if (error := self.scheduler.failure) is not None and not isinstance(error, CollectiveError):
+                self.scheduler.failure = None
+                self.exchange.recover()
+                raise error
+            return True
 
     def _main_thread(self, state: RankState) -> MainThread:
         thread = self._threads.get(state.rank)
@@ -153,12 +174,7 @@ class ThreadHost(Host):
         stacks = {
             strand.owner.rank: format_stack(strand.frame()) or "  (waiting for its turn)\n" for strand in busy
         }
-        merged = group_ranks(stacks.items())
-        parts = [f"{format_ranks(ranks)}:\n{stack}" for ranks, stack in merged[:_MOST_STACKS]]
-        if rest := [rank for ranks, _ in merged[_MOST_STACKS:] for rank in ranks]:
-            parts.append(f"The error's `stacks` also has {format_ranks(rest)}.")
-        headline = f"the run timed out: it took longer than timeout={self.options.timeout:g} s\n"
-        return RunTimeoutError((headline + "".join(parts)).rstrip(), stacks)
+        return timed_out(self.options.timeout, stacks)
 
     def notice(self, seconds: float) -> None:
         headline = f"pgworld: no rank has communicated for {seconds:.0f} s. Still waiting, because:"
@@ -209,6 +225,10 @@ class ThreadHost(Host):
 
     def close(self) -> None:
         with floor, contextlib.ExitStack() as last:
+            if self.close not in hooks.before_shutdown:
+                return
+            hooks.before_shutdown.remove(self.close)
+            last.callback(lending.local.borrowers.discard, self._borrow)
             last.callback(hooks.release)
             last.callback(self.backend.close)
             last.callback(self._end_threads)

@@ -4,9 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from pgworld.isolation.rank import current_state
-from pgworld.patching import Patches, find
+from pgworld.patching import Patches, find, is_imported
 
 _MESH = "torch.distributed.device_mesh:DeviceMesh"
+_CACHES = (
+    "_redistribute:_gen_transform_infos.cache_clear",
+    "_redistribute:_planner_cache.clear",
+    "_collective_utils:MeshTopoInfo.build_from_mesh.cache_clear",
+    "_sharding_prop:ShardingPropagator._propagate_tensor_meta_cached.cache_clear",
+)
 
 
 def _claim(mesh: Any) -> None:
@@ -25,6 +31,13 @@ def _then_claim(original: Callable[..., None], mesh: Any, *args: Any, **kwargs: 
 def _set_state(mesh: Any, state: dict[str, Any]) -> None:
     vars(mesh).update(state)
     _claim(mesh)
+
+
+def forget_meshes() -> None:
+    """These caches have no limit, and would keep every closed world's meshes and groups."""
+    if is_imported("torch.distributed.tensor"):
+        for path in _CACHES:
+            find(f"torch.distributed.tensor.{path}")()
 
 
 def install(patches: Patches) -> None:

@@ -90,24 +90,30 @@ def reset_ddp(model: Any, rebuild: bool) -> None:
         model.reducer.prepare_for_backward([])  # A forward from before the failure may still be finished.
 
 
-def reset_fsdp1(state: Any) -> None:
-    common = sys.modules["torch.distributed.fsdp._common_utils"]
-    state.training_state = common.TrainingState.IDLE
-    state._post_backward_callback_queued = False
-    handle = state._handle
-    if handle is None or state._is_root is None:
+def reset_fsdp1(root: Any) -> None:
+    if not root._is_root:
         return
-    parameter = handle.flat_param
-    if handle._ran_pre_backward_hook or handle._training_state != common.HandleTrainingState.IDLE:
-        parameter.grad = None
-        vars(parameter).pop("_saved_grad_shard", None)
-    handle._training_state = common.HandleTrainingState.IDLE
-    handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
-    handle._needs_pre_forward_unshard = parameter._post_backward_called = False
-    with torch.no_grad():
-        if parameter.data_ptr() != parameter._local_shard.data_ptr():
-            handle.reshard(True)
-            handle.post_reshard()
+    common = sys.modules["torch.distributed.fsdp._common_utils"]
+    in_backward, root._post_backward_callback_queued = root._post_backward_callback_queued, False
+    root._exec_order_data.next_iter()
+    for state in root._all_fsdp_states:
+        state.training_state = common.TrainingState.IDLE
+        if (handle := state._handle) is None:
+            continue
+        parameter = handle.flat_param
+        if in_backward:
+            parameter.grad = None
+            vars(parameter).pop("_saved_grad_shard", None)
+            for hook in vars(parameter).pop("_post_backward_hook_state", ())[-1:]:
+                hook.remove()
+        handle._training_state, handle._post_forward_index = common.HandleTrainingState.IDLE, None
+        handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
+        handle._needs_pre_forward_unshard = parameter._post_backward_called = False
+        with torch.no_grad():
+            handle._use_sharded_flat_param()
+            if handle.uses_sharded_strategy:
+                # Allocated storage is taken to mean that the parameters have been gathered.
+                parameter._full_param_padded.untyped_storage().resize_(0)
 
 
 def reset_fsdp2(state: Any) -> None:

@@ -133,3 +133,4 @@ class Isolation:
 
     def close(self) -> None:
         compiling.forget(self.compiled)
+        mesh.forget_meshes()

@@ -4,6 +4,8 @@ import collections
 import os
 import threading
 
+from pgworld.scheduler import lending
+
 
 class Floor:
     """A lock that is granted in the order of asking."""
@@ -21,6 +23,7 @@ class Floor:
 
     def __enter__(self) -> None:
         me = threading.get_ident()
+        lending.local.paused = True
         with self._changed:
             self._queue.append(me)
             try:
@@ -30,6 +33,7 @@ class Floor:
                 raise
 
     def __exit__(self, *error: object) -> None:
+        lending.local.paused = False
         with self._changed:
             if (me := threading.get_ident()) in self._queue:
                 self._queue.remove(me)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from pgworld.scheduler import stalls, traps
+from pgworld.scheduler import lending, stalls, traps
 from pgworld.scheduler.strand import Owner, State, Strand, Unwind, Wait, holding_turn, local
 from pgworld.scheduler.turns import Scheduler
 from pgworld.source import Origin, find_site, origin_of
@@ -101,6 +101,8 @@ def join_thread(
     original: Callable[..., None], thread: threading.Thread, timeout: float | None = None
 ) -> None:
     joiner, strand = local.strand, vars(thread).get("_pgworld_strand")
+    if joiner is None and strand is not None and lending.wanted():
+        timeout = lending.lend(lambda: strand.state is State.DONE, timeout)
     if joiner is None or joiner.held or strand is None or strand is joiner or strand.released:
         return original(thread, timeout)
     strand.joiners.append(joiner)

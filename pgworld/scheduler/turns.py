@@ -25,7 +25,8 @@ class Scheduler:
     """
 
     def __init__(self, install: Callable[[Any], None], seed: int | None = None) -> None:
-        self.random = None if seed is None else random.Random(seed)
+        self._seed = seed
+        self.random: random.Random | None = None
         self.cores = Cores()
         # Reentrant, because a destructor that runs inside it may notify a condition.
         self.mutex = threading.RLock()
@@ -180,6 +181,10 @@ class Scheduler:
                     self.wake(strand)
 
     # What the supervisor does.
+
+    def reseed(self) -> None:
+        """So that a seed repeats a run, whatever ran before it."""
+        self.random = None if self._seed is None else random.Random(self._seed)
 
     def release(self, strand: Strand) -> None:
         """Let a strand of a closed world go on as an ordinary thread."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pgworld.patching import Patches
-from pgworld.scheduler import threads
+from pgworld.scheduler import lending, threads
 from pgworld.scheduler.strand import Strand, Wait, holding_turn, local
 
 
@@ -23,6 +23,8 @@ def install(patches: Patches) -> None:
 
 def sleep(original: Callable[[float], None], seconds: float) -> None:
     strand = local.strand
+    if strand is None and lending.wanted() and seconds > 0:
+        return original(lending.lend(bool, seconds) or 0)
     if strand is None or strand.held or not seconds >= 0:
         return original(seconds)
     if seconds == 0:
@@ -35,29 +37,33 @@ def sleep(original: Callable[[float], None], seconds: float) -> None:
 class _Waiter:
     """Stands in a condition's list of locks to release."""
 
-    def __init__(self, strand: Strand) -> None:
+    def __init__(self, strand: Strand | None) -> None:
         self.strand, self.notified = strand, False
 
     def release(self) -> None:
         self.notified = True
-        self.strand.scheduler.wake(self.strand)
+        if self.strand is not None:
+            self.strand.scheduler.wake(self.strand)
 
 
 def wait_for_condition(original: Callable[..., bool], condition: Any, timeout: float | None = None) -> bool:
     """Events, queues, semaphores, barriers and concurrent futures all wait here."""
     strand = local.strand
-    if strand is None or strand.held or not condition._is_owned():
+    if (strand.held if strand else not lending.wanted()) or not condition._is_owned():
         return original(condition, timeout)
     waiter = _Waiter(strand)
     condition._waiters.append(waiter)
     saved = condition._release_save()
     try:
-        strand.scheduler.wait_until(strand, lambda: waiter.notified, Wait.THREADS, None, timeout)
+        if strand is None:
+            timeout = lending.lend(lambda: waiter.notified, timeout)
+        else:
+            strand.scheduler.wait_until(strand, lambda: waiter.notified, Wait.THREADS, None, timeout)
     finally:
         condition._acquire_restore(saved)
         if not waiter.notified:
             condition._waiters.remove(waiter)
-    return original(condition, timeout) if strand.released and not waiter.notified else waiter.notified
+    return waiter.notified or ((strand is None or strand.released) and original(condition, timeout))
 
 
 def _at_prompt(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -85,7 +85,7 @@ def _run_as_main(script: str, module: bool, arguments: list[str], variables: dic
         if module:
             runpy.run_module(script, run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(script, run_name="__main__")
+            runpy.run_path(os.path.abspath(script), run_name="__main__")
     except SystemExit as exit:
         if exit.code not in (0, None):
             raise
@@ -107,7 +107,7 @@ def _report(error: BaseException, failures: dict[int, BaseException]) -> int:
         described.stack = traceback.StackSummary.from_list(_frames(failure))
         notes = [note for note in getattr(failure, "__notes__", ()) if "raised" not in note]
         described.__notes__ = [*notes, f"raised on {format_ranks(ranks)}"] if ranks else notes
-        sys.stderr.writelines(described.format())
+        sys.stderr.writelines(described.format(chain=bool(described.stack)))
     return 1
 
 

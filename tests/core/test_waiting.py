@@ -113,6 +113,27 @@ def test_a_thread_that_outlives_its_run_goes_on_in_the_next():
         assert world.exec("go.set(); thread.join(); x.item()") == [2, 2]
 
 
+@pytest.mark.parametrize("way", ["result", "join", "sleep"])
+def test_background_threads_run_while_the_caller_waits_for_them(way):
+    def main():
+        def work():
+            time.sleep(0.05)
+            dist.all_reduce(total := torch.ones(1))
+            done.set_result(total.item())
+
+        done, thread = Future(), threading.Thread(target=work)
+        thread.start()
+        return done, thread
+
+    with pgworld.World(2) as world:
+        for done, thread in world.run(main):
+            if way == "join":
+                thread.join()
+            while way == "sleep" and not done.done():
+                time.sleep(0.01)
+            assert done.result() == 2
+
+
 def test_closing_waits_for_threads_and_runs_exit_functions():
     import atexit
 
