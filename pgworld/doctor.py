@@ -42,7 +42,12 @@ def main() -> int:
 
     def say(label: str, text: str) -> None:
         lines = textwrap.fill(
-            text, _WIDTH, initial_indent=label.ljust(column), subsequent_indent=" " * column
+            text,
+            _WIDTH,
+            initial_indent=label.ljust(column),
+            subsequent_indent=" " * column,
+            break_on_hyphens=False,
+            break_long_words=False,
         )
         print(lines, flush=True)
 

@@ -13,7 +13,7 @@ def check_descriptors(needed: int, purpose: str) -> None:
     total = len(os.listdir("/dev/fd")) + needed + _SPARE
     if limit != resource.RLIM_INFINITY and total > limit:
         raise BackendUnavailableError(
-            f"{purpose} needs {needed:,} more file descriptors, and this process may have only {limit:,} open "
-            f"in all. Raise the limit with `ulimit -n {total}`, use fewer ranks, or use backend='memory', "
-            "which needs none."
+            f"{purpose} needs {needed:,} more file descriptors, and this process may have only {limit:,} "
+            f"open in all. Raise the limit with `ulimit -n {total}`, use fewer ranks, or use "
+            "backend='memory', which needs none."
         )

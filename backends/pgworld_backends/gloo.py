@@ -40,7 +40,8 @@ def _all_at_once(action: Callable[[int], object], size: int) -> None:
 
 
 class GlooCommunicator(TorchCommunicator):
-    def __init__(self, size: int) -> None:
+    def __init__(self, loops: list[Any]) -> None:
+        size = len(loops)
         _check_descriptors(size)
         self.devices = [torch.device("cpu")] * size
         self.groups: dict[int, Any] = {}
@@ -48,7 +49,7 @@ class GlooCommunicator(TorchCommunicator):
 
         def connect(rank: int) -> None:
             options = dist.ProcessGroupGloo._Options()
-            options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1", lazy_init=False)]
+            options._devices = [loops[rank]]
             options._timeout, options._threads = TIMEOUT, 1
             self.groups[rank] = dist.ProcessGroupGloo(store, rank, size, options)
 
@@ -77,6 +78,11 @@ class GlooBackend(Backend):
         super().__init__(options)
         _check_built()
         _check_descriptors(options.world_size)
+        # A Gloo device is a listener and an event loop. More of them than cores only make closing slow.
+        self._loops = {
+            number: dist.ProcessGroupGloo.create_device(hostname="127.0.0.1", lazy_init=False)
+            for number in range(min(options.world_size, max((os.cpu_count() or 1) // 2, 1)))
+        }
 
     @classmethod
     def torch_backend(cls, options: Options) -> str:
@@ -86,7 +92,10 @@ class GlooBackend(Backend):
         return "gloo"
 
     def connect(self, ranks: Sequence[int]) -> Communicator:
-        return GlooCommunicator(len(ranks))
+        return GlooCommunicator([self._loops[rank % len(self._loops)] for rank in ranks])
+
+    def close(self) -> None:
+        _all_at_once(self._loops.__delitem__, len(self._loops))
 
 
 def _check_built() -> None:

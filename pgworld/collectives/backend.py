@@ -108,6 +108,10 @@ class ProcessCommunicator(Communicator):
     def start_message(self, tensor: "Tensor", destination: int, source: int, tag: int) -> Callable[[], None]:
         """Post this member's end of a message. The result is called, on another thread, to wait for it."""
 
+    @abc.abstractmethod
+    def abort(self) -> None:
+        """From any thread: make calls that wait for a peer raise. The communicator is then never closed."""
+
 
 def deliver(
     communicator: Communicator, output: "Tensor", destination: int, input: "Tensor", source: int

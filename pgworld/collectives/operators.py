@@ -1,28 +1,28 @@
 """Catches collectives at the c10d operators, and turns each into a `Call`.
 
 That is beneath torch's dispatch modes, so CommDebugMode, FakeTensorMode and the profiler see what they would
-see in a process. The override is process-wide; groups that are not pgworld's go on to torch's own kernel.
+see in a process. Groups that are not pgworld's go on to torch's own kernel.
 """
 
 import functools
 import sys
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pgworld.collectives import fake_tensors, work
+from pgworld.collectives import fake_tensors, layers, work
 from pgworld.collectives.call import Call, each_tensor
 from pgworld.collectives.groups import Member, members
+from pgworld.collectives.layers import Kernel
 from pgworld.errors import UnsupportedError, UsageError
 from pgworld.isolation.compiling import never_compile
 from pgworld.patching import Patches, find
 
 _REDUCE_OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
-_DEVICES = {"CPU": "cpu", "CUDA": "cuda", "SparseCPU": "sparse cpu", "SparseCUDA": "sparse cuda"}
+_DEVICES = layers.DEVICES
 Build = Callable[..., Call]
 
 
@@ -175,22 +175,22 @@ _BUILDERS: dict[str, Build] = {
 _SINCE_2_16 = {"gather_into_tensor_"}
 
 
-def _kernel(operator: Any, device: str, build: Build, foreign: Callable[..., Any]) -> Callable[..., Any]:
+def _kernel(operator: Any, build: Build, foreign: Kernel) -> Kernel:
     """`foreign` is called for a group that is not pgworld's."""
     names = [argument.name for argument in operator._schema.arguments]
     group_at = names.index("process_group")
     # Trailing arguments that equal their defaults are left out, and `async_op` defaults to true.
     async_at = names.index("async_op") if "async_op" in names else len(names)
     returns = len(operator._schema.returns)
-    unbox = dist.ProcessGroup.unbox
+    unbox, device_of = dist.ProcessGroup.unbox, layers.device_finder(operator)
 
-    def kernel(*arguments: Any) -> Any:
+    def kernel(keys: Any, *arguments: Any) -> Any:
         group = unbox(arguments[group_at])
-        member = members.get(group)
-        if member is None:
-            if group in members:
+        member, device = members.get(group), device_of(keys.raw_repr())
+        if member is None or device is None:
+            if member is None and group in members:
                 raise UsageError("this process group has been destroyed")
-            return foreign(*arguments)
+            return foreign(keys, *arguments)
         call = build(member, device, *arguments)
         if returns and (len(arguments) <= async_at or arguments[async_at]):
             boxed = work.start(call, arguments[0])
@@ -204,35 +204,32 @@ def _kernel(operator: Any, device: str, build: Build, foreign: Callable[..., Any
 
 
 @functools.cache
-def _kernel_for_fake_tensors(operator: Any, device: str) -> Callable[..., Any] | None:
+def _kernel_for_fake_tensors(operator: Any, device: str) -> Kernel | None:
     build = _BUILDERS.get(operator.overloadpacket.__name__)
+    if build is None or device.upper() not in _DEVICES:
+        return None
 
     def shapes_only(member: Member, device: str, *arguments: Any) -> Call:
-        assert build is not None
         call = build(member, device, *fake_tensors.outlines(arguments))
         call.inputs = call.outputs = []
         return call
 
-    return build and _kernel(operator, device, shapes_only, lambda *_: NotImplemented)
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device.upper()))
+    return functools.partial(_kernel(operator, shapes_only, lambda *_: NotImplemented), keys)
 
 
-def override(patches: Patches, make_kernel: Callable[..., Callable[..., Any]]) -> None:
-    """Replace the kernel of each c10d operator. `make_kernel` takes the arguments that `_kernel` does."""
-    library = torch.library.Library("c10d", "IMPL")
-    patches.on_undo(library._destroy)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, build in _BUILDERS.items():
-            if name in _SINCE_2_16 and not hasattr(torch.ops.c10d, name):
-                continue
-            operator = find(f"torch:ops.c10d.{name}.default")
-            for key, device in _DEVICES.items():
-                if operator.has_kernel_for_dispatch_key(dispatch_key := getattr(torch._C.DispatchKey, key)):
-                    torchs_own = torch.library.get_kernel(operator, key).call_boxed
-                    foreign = functools.partial(torchs_own, torch._C.DispatchKeySet(dispatch_key))
-                    library.impl(
-                        name, make_kernel(operator, device, build, foreign), key, allow_override=True
-                    )
+def each_operator() -> Iterator[tuple[str, Any, Build]]:
+    for name, build in _BUILDERS.items():
+        if name not in _SINCE_2_16 or hasattr(torch.ops.c10d, name):
+            yield name, find(f"torch:ops.c10d.{name}.default"), build
+
+
+def override(patches: Patches, make_kernel: Callable[[Any, Build, Kernel], Kernel]) -> None:
+    """Put a kernel over each operator. `make_kernel` is given the operator, its builder and the next kernel."""
+    layer = {
+        name: functools.partial(make_kernel, operator, build) for name, operator, build in each_operator()
+    }
+    layers.add(patches, layer)
 
 
 def install(patches: Patches) -> None:

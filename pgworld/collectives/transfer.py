@@ -15,29 +15,34 @@ from pgworld.patching import find
 
 _storage_of = find("torch._C:_storage_id")
 _without_overrides = find("torch._C:DisableTorchFunction")
+_set_profiled = find("torch.autograd:_enable_record_function")
 _below_autograd = find("torch._C:_AutoDispatchBelowAutograd")
 
 
 def move(communicator: Communicator | StandIn, round: Round) -> None:
     calls = round.calls
     first = calls[0]
-    if not communicator.moves_data:
+    # This is every member's work, so it stays out of the profile of the rank that happens to do it.
+    _set_profiled(False)
+    try:
         with unseen(), _without_overrides():
-            return standing_in.fill(communicator, calls)
-    if not first.inputs:
-        return communicator.barrier()
-    with unseen(), _without_overrides():
-        for part in range(len(first.inputs)):
-            inputs = [call.inputs[part] for call in calls]
-            outputs = inputs if first.outputs is first.inputs else [call.outputs[part] for call in calls]
-            if first.signature.device.startswith("sparse"):
-                with _below_autograd():  # Adding sparse tensors insists on it.
-                    _all_reduce_sparse(communicator, inputs, first.signature.reduce_op)
-            elif round.plain and (communicator.devices is None or _in_place(communicator.devices, calls)):
-                _move_dense(communicator, calls, inputs, outputs)
-            else:
-                _move_through_flat(communicator, calls, inputs, outputs)
-    return None
+            if not communicator.moves_data:
+                return standing_in.fill(communicator, calls)
+            if not first.inputs:
+                return communicator.barrier()
+            for part in range(len(first.inputs)):
+                inputs = [call.inputs[part] for call in calls]
+                outputs = inputs if first.outputs is first.inputs else [call.outputs[part] for call in calls]
+                if first.signature.device.startswith("sparse"):
+                    with _below_autograd():  # Adding sparse tensors insists on it.
+                        _all_reduce_sparse(communicator, inputs, first.signature.reduce_op)
+                elif round.plain and (communicator.devices is None or _in_place(communicator.devices, calls)):
+                    _move_dense(communicator, calls, inputs, outputs)
+                else:
+                    _move_through_flat(communicator, calls, inputs, outputs)
+        return None
+    finally:
+        _set_profiled(True)
 
 
 def start_message(communicator: ProcessCommunicator, call: Call) -> Callable[[], None]:

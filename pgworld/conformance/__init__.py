@@ -1,4 +1,4 @@
-"""Checks a backend: every collective in many forms against plain tensor arithmetic, then recovery and closing.
+"""Checks a backend: every collective in many forms against plain tensor arithmetic, recovery and closing.
 
 Call `check_backend("mine")`, or for one pytest test to each collective, subclass `BackendSuite`.
 """
@@ -109,7 +109,7 @@ def check_closing(backend: Any, **options: Any) -> None:
 
 
 def check_backend(backend: Any, world_sizes: Sequence[int] = WORLD_SIZES, **options: Any) -> int:
-    """Run every check on a backend's name or class. Returns how many forms passed, or raises `AssertionError`."""
+    """Run every check on a backend's name or class. Returns how many forms passed, or raises."""
     passed = 0
     for size in world_sizes:
         with World(size, backend=backend, **options) as world:

@@ -63,7 +63,7 @@ class Scene:
         self._read_only: list[tuple[Tensor, Tensor]] = []
 
     def value(self, source: int, destination: int = 0, length: int = 0) -> Tensor:
-        """What `source` has for `destination`. In an uneven form its size depends on `length`, and may be 0."""
+        """What `source` has for `destination`. In an uneven form `length` picks its size, which may be 0."""
         shape = ((2 * length + 1) % 5,) if self.form.uneven else self.form.shape
         dtype, places = self.form.dtype, torch.arange(math.prod(shape)).view(shape)
         numbers = (places * 7 + source * 31 + destination * 11 + places * source) % 101

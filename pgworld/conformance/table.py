@@ -1,4 +1,4 @@
-"""Every collective, and the forms that it is tried in. Each function returns outputs with their right values."""
+"""Every collective, and the forms to try it in. Each function returns outputs with their right values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

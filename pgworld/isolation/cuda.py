@@ -37,7 +37,7 @@ def fold(device: Any, count: int) -> Any:
 
 
 class FoldDevices(TorchFunctionMode):
-    """Lets a script that was written for a GPU to each rank say `model.to(rank)` or `device=f"cuda:{rank}"`."""
+    """Lets a script written for a GPU to each rank say `model.to(rank)` or `device=f"cuda:{rank}"`."""
 
     def __init__(self, count: int) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ class Gpus:
         torch.cuda.manual_seed_all(torch.initial_seed())
 
     def hand_over(self, rank: int) -> None:
-        """Ranks can share a tensor, in a library's cache for one, so their kernels keep the order of turns."""
+        """Ranks can share a tensor through a library's cache, so their kernels keep the order of turns."""
         stream = self.streams[rank]
         if self._last is not None and self._last is not stream and self._shared:
             stream.wait_stream(self._last)

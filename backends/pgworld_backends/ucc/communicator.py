@@ -1,5 +1,6 @@
 """Each collective as UCC operations, for the members that live in this process: all of them, or one."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -7,17 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pgworld import UnsupportedError
+from pgworld import Error, UnsupportedError
 from pgworld.collectives.backend import ProcessCommunicator
 from pgworld_backends.packing import counts, even, packed, unpacking
 from pgworld_backends.ucc.teams import DATATYPES, TAGS, Kind, Request, Team, finish
+
+_LONGEST_PAUSE = 0.01
 
 
 class UccCommunicator(ProcessCommunicator):
     def __init__(self, teams: list[Team], size: int, seconds: float) -> None:
         self.teams, self.devices = teams, [torch.device("cpu")] * size
-        self._finish = partial(finish, seconds=seconds, pause=0.0 if len(teams) == size else 5e-5)
+        self._aborted = False
+        self._finish = partial(finish, seconds=seconds, pause=None if len(teams) == size else self._pause)
         self._finish([team.ready for team in teams])
+
+    def _pause(self, waited: float) -> None:
+        """The peers are other processes, which may need this core."""
+        if self._aborted:
+            raise Error("this operation was cancelled, because its group was aborted")
+        time.sleep(min(waited / 20, _LONGEST_PAUSE))
 
     def _run(self, post: Callable[..., Request], *columns: Sequence[Any]) -> None:
         self._finish(list(map(post, self.teams, *columns)))
@@ -106,6 +116,9 @@ class UccCommunicator(ProcessCommunicator):
             raise UnsupportedError(f"UCC takes tags from 0 to {TAGS[-1]:,}, not {tag}")
         request = self.teams[0].post(Kind.BCAST, tensor, root=source, message=(destination, tag))
         return lambda: self._finish([request])
+
+    def abort(self) -> None:
+        self._aborted = True
 
     def close(self) -> None:
         self._run(Team.destroy)

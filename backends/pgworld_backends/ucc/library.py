@@ -1,4 +1,4 @@
-"""Finds libucc, and describes the part of its interface that pgworld calls. cffi needs no compiler for that."""
+"""Finds libucc, and describes the part of its interface that pgworld calls. No compiler is needed."""
 
 import functools
 import os
@@ -11,7 +11,8 @@ OK, IN_PROGRESS = 0, 1
 _FILE = "libucc.so.1"
 _HOW_TO_GET_IT = (
     "Install it with `micromamba create -p ~/ucc -c conda-forge ucc` and set UCC_HOME=~/ucc, or on a recent "
-    "Debian or Ubuntu with `apt install libucc-dev`. It exists only for Linux, and PyPI's `ucc` is something else."
+    "Debian or Ubuntu with `apt install libucc-dev`. It exists only for Linux, and PyPI's `ucc` is "
+    "something else."
 )
 _SETTINGS = {
     "UCX_TLS": "self,sm",  # The default listens on every network interface.
@@ -25,7 +26,7 @@ _SETTINGS = {
     "UCC_TLS": "ucp,self",
 }
 
-# The layouts of UCC's 1.x ABI. A `mask` says which fields are set, so fields that are never set are only padding.
+# The layouts of UCC's 1.x ABI. A `mask` says which fields are set, so the others are only padding.
 _DECLARATIONS = """
 struct request { int status; };
 struct lib_params { uint64_t mask; int thread_mode; uint64_t unused[3]; };

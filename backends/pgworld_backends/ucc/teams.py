@@ -30,7 +30,9 @@ _HAS_THREAD_MODE, _ANY_THREAD = 1, 2
 _HAS_RANK_RANGE_AND_OOB = 1 << 2 | 1 << 4 | 1 << 7
 _HAS_FLAGS, _HAS_TAG_AND_ACTIVE_SET = 1, 1 << 1 | 1 << 4
 _IN_PLACE, _WIDE_COUNTS_AND_OFFSETS = 1, 1 << 2 | 1 << 3
-_POLLS_BETWEEN_PAUSES = 64
+_POLLS_BETWEEN_PAUSES = 32
+_abandoned: list["Request"] = []
+"""UCC cannot cancel a request, so its buffers must stay."""
 
 Buffer = Tensor | tuple[Tensor, list[int]] | None
 """A tensor, or one together with the sizes of its pieces."""
@@ -184,22 +186,26 @@ class Team:
         return Request(self, "destroy a team", lambda: self.library.c.ucc_team_destroy(self._handle))
 
 
-def finish(requests: Sequence[Request], seconds: float, pause: float = 0.0) -> None:
-    """Poll until all are done. With `pause`, sleep that long now and then, so that other processes can run."""
-    library, deadline = requests[0].team.library, time.monotonic() + seconds
+def finish(requests: Sequence[Request], seconds: float, pause: Callable[[float], None] | None = None) -> None:
+    """Poll until all are done. `pause` is told now and then how long that has taken, and may raise."""
+    library, began = requests[0].team.library, time.monotonic()
     # A rank whose own part is done may still owe its peers an answer.
     contexts, progress = [request.team.context for request in requests], library.c.ucc_context_progress
     waiting = list(requests)
-    for polls in itertools.count(1):
-        waiting = [request for request in waiting if library.check(request.status(), request.action) != OK]
-        if not waiting:
-            break
-        for context in contexts:
-            progress(context)
-        if not polls % _POLLS_BETWEEN_PAUSES:
-            if time.monotonic() > deadline:
-                raise Error(f"UCC could not {waiting[0].action} within {seconds:g} s")
-            if pause:
-                time.sleep(pause)
+    try:
+        for polls in itertools.count(1):
+            waiting = [each for each in waiting if library.check(each.status(), each.action) != OK]
+            if not waiting:
+                break
+            for context in contexts:
+                progress(context)
+            if not polls % _POLLS_BETWEEN_PAUSES:
+                if (waited := time.monotonic() - began) > seconds:
+                    raise Error(f"UCC could not {waiting[0].action} within {seconds:g} s")
+                if pause:
+                    pause(waited)
+    except BaseException:
+        _abandoned.extend(requests)
+        raise
     for request in requests:
         request.release()
