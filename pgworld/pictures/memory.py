@@ -16,7 +16,7 @@ from pgworld.rank_sets import format_ranks, group_ranks
 from pgworld.trace import memory as kinds
 from pgworld.trace.memory import Memory
 
-_MOST_COMPARED, _MOST_BARS, _MOST_COURSES, _MOST_LABELS, _MOST_MARKS = 8, 8, 4, 8, 12
+_MOST_COMPARED, _MOST_BARS, _MOST_LABELS, _MOST_MARKS = 8, 8, 8, 12
 _COLOURS = {
     kinds.PARAMETERS: "#77AADD",
     kinds.BUFFERS: "#99DDFF",
@@ -45,7 +45,7 @@ def _picture(compared: dict[str, list[Memory]], peaks: bool, courses: bool) -> P
         )
         rows = [(f"{name}, " * bool(name) + format_ranks(ranks), memory) for ranks, memory in alike]
         bars += _highest(rows, _MOST_BARS if len(compared) == 1 else _MOST_BARS // 2)
-        panels += _highest(rows, _MOST_COURSES if len(compared) == 1 else 1)
+        panels += _highest(rows, _MOST_BARS if len(compared) == 1 else 1)
         if len(rows) > (_MOST_BARS if len(compared) == 1 else _MOST_BARS // 2):
             notes = ["Only the ranks with the highest peaks are shown."]
     panels = [row for row in panels if courses and row[1].course]

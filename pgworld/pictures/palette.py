@@ -17,8 +17,9 @@ def background_of(ranks: Sequence[int], summed: bool = False) -> str:
     colours = list(dict.fromkeys(map(colour_of, ranks[:64]))) or [GREY]
     plain = f"background-color:{colours[0]}"
     if summed:
-        stops = ",".join(f"{colour} {7 * at}px,{colour} {7 * at + 7}px" for at, colour in enumerate(colours))
-        return f"{plain};background-image:repeating-linear-gradient(135deg,{stops})"
+        # Not a repeating gradient, which Jupyter strips from notebooks that it does not trust.
+        stops = ",".join(f"{colours[at % len(colours)]} {5 * at}% {5 * at + 5}%" for at in range(20))
+        return f"{plain};background-image:linear-gradient(135deg,{stops})"
     if len(ranks) < 2:
         return plain
     beneath = enumerate(map(colour_of, reversed(ranks[1:4])), 1)

@@ -58,6 +58,16 @@ def figure(paint: Paint, size: tuple[float, float], title: str, subtitle: str, n
 
 
 def encode(made: Any, format: str) -> bytes:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from PIL import Image
+
     buffer = io.BytesIO()
-    made.savefig(buffer, format=format, dpi=1.5 * PIXELS_PER_INCH)
+    made.set_dpi(1.5 * PIXELS_PER_INCH)
+    if format == "png":
+        pixels, size = FigureCanvasAgg(made).print_to_buffer()
+        image = Image.frombytes("RGBA", size, pixels).convert("RGB")
+        # With a palette the file is a third of the size, and every saved notebook carries it.
+        image.quantize(256, dither=Image.Dither.NONE).save(buffer, "png")
+    else:
+        made.savefig(buffer, format=format)
     return buffer.getvalue()

@@ -175,7 +175,7 @@ class _Sharded:
         tile = Tile(label, ranks, self._values(runs, copies), details, "summed" if self.partial else "solid")
         if not self.arrays and runs:
             tile.width = 20 * runs[-1].size / self.shape[-1] if columns <= 8 else 0
-            tile.height = 10 * runs[-2].size / self.shape[-2] if len(runs) == 2 and rows <= 8 else 0
+            tile.height = 10 * runs[-2].size / self.shape[-2] if len(runs) >= 2 and rows <= 8 else 0
             if len(runs) > 2:  # Several panels share the line.
                 tile.width, tile.height = tile.width / 2, tile.height / 2
         return tile

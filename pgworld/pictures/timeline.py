@@ -70,7 +70,7 @@ def _paint(lanes: Sequence["_Lanes"], duration: float, figure: Any) -> None:
         len(lanes), 1, sharex=True, squeeze=False, height_ratios=[o.height for o in lanes]
     )
     for one, (axes,) in zip(lanes, panels):
-        one.paint(axes, duration)
+        one.paint(axes, duration, 256 // len(lanes))
     scale, unit = time_unit(duration)
     axes.set_xlim(-0.005 * duration, 1.01 * duration)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _: f"{seconds / scale:g}"))
@@ -112,13 +112,13 @@ class _Lanes:
         rows = [[GAP] if rank is None else row(rank) for rank in elided(self.ranks, 16)]
         return Table(header, rows, [2], caption=f"{self.name}: {calls}" if self.name else calls)
 
-    def paint(self, axes: Any, duration: float) -> None:
+    def paint(self, axes: Any, duration: float, most_bands: int) -> None:
         count = len(self.ranks)
         if self.detailed:
             self._paint_work(axes)
             self._paint_calls(axes)
         elif count:
-            self._paint_summary(axes, duration)
+            self._paint_summary(axes, duration, most_bands)
         ticks = range(0, count, 1 if count <= _MOST_LANES else -(-count // 16))
         axes.set_ylim(max(count, 1) - 0.5, -0.5)
         axes.set_yticks(ticks, [f"rank {self.ranks[lane]}" for lane in ticks])
@@ -197,11 +197,11 @@ class _Lanes:
             }
             (self.legend[kind],) = axes.plot(*zip(*points), ls="", mec=INK, mfc=face, zorder=4, **style)
 
-    def _paint_summary(self, axes: Any, duration: float) -> None:
+    def _paint_summary(self, axes: Any, duration: float, most_bands: int) -> None:
         from matplotlib.patches import Patch
 
         shares = self.shares(self.ranks, duration, 300)
-        rows = np.array([band.mean(axis=0) for band in np.array_split(shares, min(len(shares), 256))])
+        rows = np.array([band.mean(axis=0) for band in np.array_split(shares, min(len(shares), most_bands))])
         extent = (0, duration, len(shares) - 0.5, -0.5)
         # A few shades keep the image small.
         shown = axes.imshow(
@@ -213,6 +213,8 @@ class _Lanes:
             vmax=1.25,
             interpolation="nearest",
         )
+        if len(shares) <= _MOST_LANES:
+            axes.hlines(np.arange(-0.5, len(shares)), 0, duration, "white", lw=min(40 / len(shares), 8))
         self.legend = {
             label: Patch(facecolor=shown.to_rgba(share), edgecolor="#999999")
             for label, share in (("works", 1.0), ("works half the time", 0.5), ("idle", 0.0))

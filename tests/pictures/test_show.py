@@ -161,3 +161,18 @@ def test_huge_tensors_on_thousands_of_ranks_are_summarised():
         assert picture.data["local_shapes"][2000] == (2, 2, 10**6, 100) and "not real" in picture.text
         assert_summarised(picture)
         assert_summarised(draw(world["mesh"]))
+
+
+def test_on_real_processes():
+    with pgworld.World(2, host="processes", trace_data=True) as world:
+        world.exec(PRELUDE)
+        world.exec("""
+            x = distribute_tensor(counting(3), DeviceMesh("cpu", [0, 1]), [Shard(0)])
+            with pgworld.tracing() as trace, pgworld.track_memory() as memory:
+                dist.all_reduce(torch.ones(2) + rank)
+        """)
+        assert [tile.values for tile in whole_of(draw(world["x"]))[0][0]] == [["0 1"], ["2"]]
+        assert draw(world["memory"]).data["peak_bytes"] == {0: 16, 1: 16}
+        for trace in (world["trace"], world.trace.where(op="all_reduce")):
+            assert "3 3" in draw(trace).text
+            assert draw(trace, "traffic").data["bytes"] == {(0, 1): 8, (1, 0): 8}
