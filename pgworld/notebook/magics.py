@@ -141,11 +141,16 @@ class WorldMagics(Magics):
         return world._choose(arguments.read_targets(targets, world.size))
 
     def _start(self, size: int, options: dict[str, Any]) -> None:
-        Options.parse(size, **options)  # A slip of the pen must not cost the running world.
-        self._close()
-        self._world = NotebookWorld(self.shell, self._tracebacks.expect, size, **options)
-        self.shell.push({"world": self._world})
-        print(_describe(self._world))
+        if Options.parse(size, **options).host_name == "ipyparallel":
+            self._close()  # The running world may be on the same engines.
+        # In this order, a world that cannot start does not cost the running one.
+        world = NotebookWorld(self.shell, self._tracebacks.expect, size, **options)
+        self.shell.push({"world": world})
+        try:
+            self._close()
+        finally:
+            self._world = world
+        print(_describe(world))
 
     def _stop(self) -> None:
         self._automatic.switch(None)

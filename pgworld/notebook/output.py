@@ -7,7 +7,7 @@ import time
 from collections.abc import Hashable
 
 from pgworld.notebook.front_end import Display, Item, Terminal, Text, labelled
-from pgworld.notebook.lines import Lines
+from pgworld.notebook.lines import Blocks, Lines
 from pgworld.notebook.merging import Merger
 from pgworld.rank_sets import format_ranks, group_ranks
 from pgworld.scheduler import holding_turn
@@ -74,8 +74,8 @@ class RunOutput:
             if lines := self._lines.get((rank, stream)):
                 self._add_lines(rank, stream, lines.take_passed(), now)
 
-    def _add_lines(self, rank: int, stream: str, lines: list[str], now: float) -> None:
-        if lines:
+    def _add_lines(self, rank: int, stream: str, blocks: Blocks, now: float) -> None:
+        for lines in blocks:
             self._mergers[stream].add(rank, (stream, _key("\n".join(lines))), Text(stream, lines), now)
 
     def _start_pump(self) -> None:

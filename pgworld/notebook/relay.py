@@ -12,12 +12,12 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from pgworld.notebook.front_end import Clear, Display
 from pgworld.notebook.output import RunOutput
+from pgworld.patching import Patches
 
 _MARK = "\0pgworld\0"
 _STARTS_A_PRINT = re.compile(r"(?<=\n)(?![\s)\]}])")
@@ -26,20 +26,16 @@ _STARTS_A_PRINT = re.compile(r"(?<=\n)(?![\s)\]}])")
 
 # In the rank's process.
 
+_patches = Patches()
+_stdout = sys.stdout
+"""As it was before the rank's code could redirect it."""
+
 
 def _send(*message: Any) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     text = json.dumps(message, default=lambda data: base64.b64encode(data).decode())
-    print(_MARK + text, file=sys.__stdout__, flush=True)
-
-
-class _Publisher(DisplayPublisher):
-    def publish(self, *args: Any, **kwargs: Any) -> None:
-        _send("display", *Display.of(*args, **kwargs))
-
-    def clear_output(self, wait: bool = False) -> None:
-        _send("clear", wait)
+    print(_MARK + text, file=_stdout, flush=True)
 
 
 class _Shell(InteractiveShell):
@@ -63,22 +59,35 @@ def _ask(prompt: Any, secret: bool) -> str:
     return answer
 
 
-def set_up_rank(formats: list[str]) -> None:
-    """To be called from the rank's namespace."""
-    if InteractiveShell.initialized():
-        return
-    variables = sys._getframe(1).f_globals
-    config = Config({"HistoryManager": {"enabled": False}, "DisplayFormatter": {"active_types": formats}})
-    shell: Any = _Shell.instance(config=config, display_pub_class=_Publisher)
-    shell.user_module, shell.user_ns = shell.prepare_user_module(user_ns=variables)
-    variables.pop("__builtin__", None)
+def set_up_rank(formats: list[str]) -> bool:
+    """To be called from the rank's namespace. Returns whether the rank has used pyplot."""
+    global _stdout
+    restore_rank()
+    _stdout = sys.stdout
+    if not InteractiveShell.initialized():  # An ipyparallel engine has one.
+        _make_shell(sys._getframe(1).f_globals, formats)
+    shell: Any = InteractiveShell.instance()
     register = shell.events.register
 
     def note_figures(event: str, callback: Callable[..., Any]) -> None:
         register(event, callback)
         _send("figures")  # matplotlib asks to be called after each cell.
 
-    shell.events.register = note_figures
+    _patches.set(shell.events, "register", note_figures)
+    _patches.set(shell.display_pub, "publish", lambda *a, **k: _send("display", *Display.of(*a, **k)))
+    _patches.set(shell.display_pub, "clear_output", lambda wait=False: _send("clear", wait))
+    return "matplotlib.pyplot" in sys.modules
+
+
+def restore_rank() -> None:
+    _patches.undo()
+
+
+def _make_shell(variables: dict[str, Any], formats: list[str]) -> None:
+    config = Config({"HistoryManager": {"enabled": False}, "DisplayFormatter": {"active_types": formats}})
+    shell: Any = _Shell.instance(config=config)
+    shell.user_module, shell.user_ns = shell.prepare_user_module(user_ns=variables)
+    variables.pop("__builtin__", None)
     vars(builtins).update(get_ipython=lambda: shell, input=lambda prompt="": _ask(prompt, False))
     vars(getpass).update(getpass=lambda prompt="Password: ", **_: _ask(prompt, True))
 

@@ -54,8 +54,8 @@ class Tracebacks:
         self._entries, self._failures = [], {}
 
     def _show(self, original: Callable[..., None], exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
-        error: Any = (exc_tuple or sys.exc_info())[1] or getattr(sys, "last_value", None)
-        if error is None or error is not self._error or isinstance(error, UsageError):
+        error, shown = self._error, (exc_tuple or sys.exc_info())[1] or getattr(sys, "last_value", None)
+        if error is None or error is not shown or isinstance(error, UsageError):
             return original(exc_tuple, *args, **kwargs)
         known = {entry.tb_frame for entry in self._entries}
         callers = itertools.takewhile(lambda entry: entry.tb_frame not in known, _entries_of(error))
@@ -149,7 +149,7 @@ def _place(error: BaseException) -> Hashable:
 
 
 def _message(error: BaseException) -> str:
-    if isinstance(error, SyntaxError):  # Its own lines begin with a place, not with the message.
+    if isinstance(error, SyntaxError | BaseExceptionGroup):  # Their first line does not tell them apart.
         return repr(error)
     return traceback.format_exception_only(error)[0].rstrip()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from pgworld.reprs import without_waiting
 from pgworld.scheduler import current
 from pgworld.world import Ranks, World
 
+_RELAY = "__import__('pgworld.notebook.relay').notebook.relay"
 _CELL_VARIABLES = ("parent_header", "shell_parent", "shell_parent_ident")
 
 
@@ -42,18 +44,29 @@ class NotebookWorld(World):
                 context.run(variable.set, value)
         context.run(super().__init__, world_size, namespace=shell.user_ns, **options)
         self._ranks_with_figures: set[int] = set()
-        self._equip_processes()
+        try:
+            self._equip_processes()
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def on_threads(self) -> bool:
         return self.options.host == "threads"
 
     def _equip_processes(self) -> None:
-        """An ipyparallel engine has a shell of its own, which is left as it is."""
         self._needs_equipping = False
-        if not self.on_threads and isinstance(self.options.host, str):
-            formats = list(self._shell.display_formatter.active_types)
-            super().exec(f"__import__('pgworld.notebook.relay').notebook.relay.set_up_rank({formats})")
+        if not self.on_threads:
+            drawing = super().exec(
+                f"{_RELAY}.set_up_rank({list(self._shell.display_formatter.active_types)})"
+            )
+            self._ranks_with_figures.update(itertools.compress(drawing.ranks, drawing))
+
+    def close(self) -> None:
+        if self.options.host_name == "ipyparallel":  # Its engines live on.
+            with contextlib.suppress(Exception):  # They may have gone, or this world may be closed.
+                super().exec(f"{_RELAY}.restore_rank()")
+        super().close()
 
     def run_on(
         self, ranks: Ranks, function: Callable[..., Any], /, *args: Any, **kwargs: Any

@@ -118,3 +118,8 @@ def test_debug_after_an_interrupt_opens_a_rank_that_was_still_running(kernel):
     kernel.interrupt()
     kernel.finish(cell)
     assert kernel.run("%debug", answers=["q"]).stdout.startswith("On rank 2:")
+
+
+def test_exception_groups_differ_by_their_members(kernel):
+    text = kernel.attempt("%%ranks\nraise ExceptionGroup('many', [ValueError(rank // 2)])").traceback
+    assert "raised on ranks 0-1\nranks 2-3 raised ExceptionGroup('many', [ValueError(1)])" in text

@@ -71,6 +71,7 @@ def test_targets(kernel, targets, label):
         ("%%ranks --all\n1", "unknown flag --all"),
         ("%world 4 --bakend gloo", "unknown flag --bakend"),
         ("%world 4 --backend mpi", "the backends are"),
+        ("%world 4 --host torchrun", "host='processes'"),
         ("%world four", "`%world 4"),
         ("%world --strict", "number of ranks"),
         ("%world 0", "from 1 to"),

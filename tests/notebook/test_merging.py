@@ -62,15 +62,15 @@ def test_every_rank_keeps_all_its_lines_in_order(events):
 def test_line_ends_and_redrawing():
     lines = Lines()
     assert lines.write("one\r\ntw", 0) == []
-    assert lines.write("o\n", 0) == ["one", "two"]
+    assert lines.write("o\n", 0) == [["one", "two"]]
     assert lines.write("10%\r", 0) == lines.write("100%  \r", 0) == []
     assert lines.unfinished(0) == ["100%"]
     assert lines.write("\n", 1) == lines.take_settled(1) == []
-    assert lines.take_settled(2) == ["100%"]
+    assert lines.take_settled(2) == [["100%"]]
 
 
 def test_a_line_without_an_end_shows_as_progress_in_time():
     lines = Lines()
     lines.write("loading...", 0)
     assert (lines.unfinished(1), lines.unfinished(5)) == ([], ["loading..."])
-    assert lines.write(" done\n", 6) == ["loading... done"]
+    assert lines.write(" done\n", 6) == [["loading... done"]]

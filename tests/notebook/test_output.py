@@ -137,3 +137,12 @@ def test_pictures_and_traces_show_once(kernel):
     assert kernel.run("%%ranks\ntrace").result["text/html"].count("pgworld-per-rank") == 0
     cell = kernel.run("%%ranks 0\npgworld.show(trace)")
     assert cell.result is None and len(cell.displays) == 1
+
+
+def test_lines_written_past_a_bar_are_merged_without_it(kernel):
+    cell = kernel.run(
+        "%%ranks\nfrom tqdm import tqdm\n"
+        "for step in tqdm(range(2), f'half {rank // 2}', file=sys.stdout):\n    tqdm.write(f'step {step}')"
+    )
+    starts = [line.partition(":")[0] for line in cell.stdout.splitlines()]
+    assert starts == ["[ranks 0-3] step 0", "[ranks 0-3] step 1", "[ranks 0-1] half 0", "[ranks 2-3] half 1"]
