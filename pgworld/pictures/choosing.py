@@ -64,6 +64,8 @@ def _views_of(thing: Any) -> tuple[Any, Views]:
     for fits, views in _BY_RANK:
         if by_rank and all(map(fits, by_rank.values())):
             return by_rank, views
+    if isinstance(thing, PerRank) and by_rank and all(isinstance(item, str) for item in by_rank.values()):
+        return thing, {"values": _values, "operators": lambda _: operators.operators(by_rank)}
     if isinstance(thing, PerRank):
         return thing, {"values": _values}
     raise UsageError(f"cannot show {type(thing).__name__}; show takes {_CAN_SHOW}")

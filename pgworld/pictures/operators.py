@@ -17,7 +17,11 @@ _COMMUNICATES = re.compile(r"redistribute_input|c10d\w*::(?!wait_tensor|_wrap)|_
 
 
 def operators(by_rank: dict[int, Any]) -> Page:
-    texts = ((rank, _ADDRESS.sub("", mode.debug_string())) for rank, mode in by_rank.items())
+    """Takes each rank's DebugMode, or its `debug_string()`, which can leave a process."""
+    texts = (
+        (rank, _ADDRESS.sub("", log if isinstance(log, str) else log.debug_string()))
+        for rank, log in by_rank.items()
+    )
     logs = group_ranks(texts, key=_comparable)
     lines = [text.splitlines() for _, text in logs]
     columns = itertools.zip_longest(*(_comparable(text).splitlines() for _, text in logs))

@@ -173,6 +173,17 @@ def test_on_real_processes():
         """)
         assert [tile.values for tile in whole_of(draw(world["x"]))[0][0]] == [["0 1"], ["2"]]
         assert draw(world["memory"]).data["peak_bytes"] == {0: 16, 1: 16}
+        logs = world.exec("""
+            from torch.distributed.fsdp import fully_shard
+            from torch.utils._debug_mode import DebugMode
+
+            model = fully_shard(nn.Linear(2, 3), mesh=x.device_mesh)
+            with DebugMode() as log:
+                torch.ones(rank)
+            log.debug_string()
+        """)
+        assert draw(logs, "operators").data["first_difference"] == 1
+        assert draw(world.exec("model.state_dict()")).data["bytes"] == {0: 24, 1: 12}
         for trace in (world["trace"], world.trace.where(op="all_reduce")):
             assert "3 3" in draw(trace).text
             assert draw(trace, "traffic").data["bytes"] == {(0, 1): 8, (1, 0): 8}
