@@ -123,3 +123,17 @@ def test_debug_after_an_interrupt_opens_a_rank_that_was_still_running(kernel):
 def test_exception_groups_differ_by_their_members(kernel):
     text = kernel.attempt("%%ranks\nraise ExceptionGroup('many', [ValueError(rank // 2)])").traceback
     assert "raised on ranks 0-1\nranks 2-3 raised ExceptionGroup('many', [ValueError(1)])" in text
+
+
+def test_bars_work_after_an_interrupt_in_the_middle_of_drawing_one(kernel):
+    kernel.run(
+        "from tqdm import tqdm\nclass Slow(tqdm):\n    def __str__(self):\n"
+        "        while self.n:\n            print('drawing'); time.sleep(1000)\n        return 'bar'"
+    )
+    cell = kernel.start(
+        "%%ranks 0\nbar = Slow(disable=False); bar.n = 1\ntry: bar.refresh()\nfinally: bar.n = 0"
+    )
+    kernel.wait(cell, lambda cell: cell.stdout)
+    kernel.interrupt()
+    kernel.finish(cell)
+    assert "[ranks 0-3] 100%" in kernel.run("%%ranks\nbar = None\nlist(tqdm(range(2)))").stderr
