@@ -48,15 +48,15 @@ class NcclCommunicator(TorchCommunicator):
             self.all_reduce([torch.zeros(1, device=device) for device in devices], "SUM")
 
     def _on_threads(self, action: Callable[[int], None], ranks: Sequence[int]) -> None:
-        def perform(rank: int, stream: Any, in_inference: bool) -> None:
+        def perform(rank: int, stream: Any) -> None:
             torch.cuda.set_device(self.devices[rank])
-            with torch.inference_mode(in_inference), torch.no_grad(), torch.cuda.stream(stream):
+            # pgworld hides its caller's writes from autograd and version counters, but not these threads'.
+            with torch._C._AutoDispatchBelowADInplaceOrView(), torch.cuda.stream(stream):
                 action(rank)
 
         # NCCL orders its work after the current stream, which is a different one on each thread.
         streams = {rank: torch.cuda.current_stream(self.devices[rank]) for rank in ranks}
-        in_inference = torch.is_inference_mode_enabled()
-        futures = [self._threads[rank].submit(perform, rank, streams[rank], in_inference) for rank in ranks]
+        futures = [self._threads[rank].submit(perform, rank, streams[rank]) for rank in ranks]
         wait(futures)
         for future in futures:
             future.result()

@@ -84,12 +84,14 @@ def _one_all_reduce() -> None:
 def _spawn_plain_processes() -> None:
     program = (
         "import sys, torch, torch.distributed as dist\n"
-        f"dist.init_process_group('gloo', 'file://' + sys.argv[1], rank=int(sys.argv[2]), world_size={RANKS})\n"
+        f"dist.init_process_group('gloo', sys.argv[1], rank=int(sys.argv[2]), world_size={RANKS})\n"
         "dist.all_reduce(torch.ones(1))\n"
         "dist.destroy_process_group()"
     )
     with tempfile.TemporaryDirectory() as folder:
-        commands = [[sys.executable, "-c", program, f"{folder}/store", str(rank)] for rank in range(RANKS)]
+        commands = [
+            [sys.executable, "-c", program, f"file://{folder}/store", str(rank)] for rank in range(RANKS)
+        ]
         with ThreadPoolExecutor(RANKS) as pool:
             list(pool.map(subprocess.check_call, commands))
 

@@ -1,8 +1,8 @@
 """Puts Python kernels over the c10d operators, for the whole process.
 
-They stand at the `BackendSelect` key: beneath the dispatch modes, and just above torch's own kernels. To replace
-those instead would mean calling them with the GIL held, which deadlocks against Gloo's threads. The key takes one
-kernel, so the layers of everyone who wants it are chained, with the latest outermost.
+They stand at the `BackendSelect` key: beneath the dispatch modes, and just above torch's own kernels. To
+replace those instead would mean calling them with the GIL held, which deadlocks against Gloo's threads. The
+key takes one kernel, so the layers of everyone who wants it are chained, with the latest outermost.
 """
 
 import functools

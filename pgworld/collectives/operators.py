@@ -225,7 +225,7 @@ def each_operator() -> Iterator[tuple[str, Any, Build]]:
 
 
 def override(patches: Patches, make_kernel: Callable[[Any, Build, Kernel], Kernel]) -> None:
-    """Put a kernel over each operator. `make_kernel` is given the operator, its builder and the next kernel."""
+    """Put a kernel over each operator. `make_kernel` is given it, its builder and the kernel beneath."""
     layer = {
         name: functools.partial(make_kernel, operator, build) for name, operator, build in each_operator()
     }

@@ -81,6 +81,11 @@ class Gpus:
         if self._shared:
             FoldDevices(self.count).__enter__()
 
+    def leave_thread(self) -> None:
+        """Otherwise C++ would free the mode after Python has let go of the thread."""
+        while torch._C._len_torch_function_stack():
+            torch._C._pop_torch_function_stack()
+
     def seed(self) -> None:
         """Called in a rank, once its CPU generator has been seeded."""
         torch.cuda.manual_seed_all(torch.initial_seed())
