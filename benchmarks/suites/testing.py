@@ -18,29 +18,23 @@ dist.all_reduce(total)
 assert total[0] == {sum(range(RANKS))}
 """
 IMPORTS = "import pytest, torch, torch.distributed as dist\n"
-THREADED = f"""
+TORCHS_CASE = f"""
 from torch.testing._internal import common_distributed
 
-class Case(common_distributed.MultiThreadedTestCase):
+class Case(common_distributed.%s):
     world_size = {RANKS}
 
     def setUp(self):
         super().setUp()
-        self._spawn_threads()
+        self._spawn_%s()
 """
-PROCESSES = f"""
-from torch.testing._internal import common_distributed
-
-class Case(common_distributed.MultiProcessTestCase):
-    world_size = {RANKS}
-
-    def setUp(self):
-        super().setUp()
-        self._spawn_processes()
-
-    def join_group(self):
-        store = dist.FileStore(self.file_name, self.world_size)
-        dist.init_process_group("gloo", rank=self.rank, world_size=self.world_size, store=store)
+THREADED = TORCHS_CASE % ("MultiThreadedTestCase", "threads")
+PROCESSES = TORCHS_CASE % ("MultiProcessTestCase", "processes")
+ON_GLOO = f"""
+store = dist.FileStore(self.file_name, {RANKS})
+dist.init_process_group("gloo", rank=self.rank, world_size={RANKS}, store=store)
+{BODY}
+dist.destroy_process_group()
 """
 # From the end of the first test, which pays for imports, to the end of the last: setup and reports included.
 STOPWATCH = """
@@ -93,6 +87,5 @@ def rows() -> Iterator[Row]:
     yield Row("One of 200 TestCase methods", RANKS, seconds["method"], peer, 2, empty)
 
     gloo = seconds_a_test(functions(200, f"@pytest.mark.world({RANKS}, backend='gloo')"))
-    body = f"\nself.join_group(){BODY}dist.destroy_process_group()\n"
-    peer = {"MultiProcessTestCase": seconds_a_test(methods(2, PROCESSES, body))}
+    peer = {"MultiProcessTestCase": seconds_a_test(methods(2, PROCESSES, ON_GLOO))}
     yield Row("One test on Gloo", RANKS, gloo, peer, 50, empty)
