@@ -1,7 +1,7 @@
 """Moves no data. An output gets the rank's own input where that fits, and zeros where it does not.
 
-Objects are the exception: their pickles decide the shapes of later calls, so they do pass between the ranks
-that run.
+Objects and a pipeline's votes are the exception: they decide the shapes of later calls, so they do pass
+between the ranks that run.
 """
 
 import pickle
@@ -44,7 +44,7 @@ class FakeStandIn(StandIn):
     def fill(self, kind: str, source: int | None, parts: list[Part], content: str) -> None:
         if kind in ("all_reduce", "reduce") or (kind == "broadcast" and content == "replicas"):
             return
-        heard = {part.rank: part.input for part in parts} if content == "objects" else {}
+        heard = {part.rank: part.input for part in parts} if content in ("objects", "votes") else {}
         for rank, input, output in parts:
             if output is None:
                 continue
@@ -60,7 +60,7 @@ class FakeStandIn(StandIn):
             elif content == "objects":
                 _put_no_objects(output)
             else:
-                output.zero_()
+                output.fill_(content == "votes")
 
     def _gather(self, output: Any, own: Tensor, heard: dict[int, Tensor]) -> None:
         if type(output) is list:

@@ -24,9 +24,8 @@ _SETTINGS = {**_ONE_MACHINE, "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
 def _make_group(store: Any, rank: int, size: int, device: torch.device) -> Any:
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = TIMEOUT
-    if dist.ProcessGroupNCCL is getattr(torch._C._distributed_c10d, "ProcessGroupNCCL2", None):
-        return dist.ProcessGroupNCCL(store, rank, size, options, device_id=device)
-    return dist.ProcessGroupNCCL(store, rank, size, options)
+    newer = dist.ProcessGroupNCCL is getattr(torch._C._distributed_c10d, "ProcessGroupNCCL2", None)
+    return dist.ProcessGroupNCCL(store, rank, size, options, **({"device_id": device} if newer else {}))
 
 
 class NcclCommunicator(TorchCommunicator):

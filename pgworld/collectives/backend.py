@@ -146,8 +146,8 @@ class StandIn(abc.ABC):
         """Leave something in the outputs. Tensors are as the program passed them, so they may be strided.
 
         `parts` has the members that run. `source` is the root, or the sender if `kind` is "message".
-        `content` is "objects" inside an object collective, "replicas" where DDP or FSDP broadcasts what every
-        rank has already, and otherwise "data".
+        `content` is "objects" inside an object collective, "votes" where pipeline stages agree by sending 1,
+        "replicas" where DDP or FSDP broadcasts what every rank has already, and otherwise "data".
         """
 
     def close(self) -> None:  # noqa: B027

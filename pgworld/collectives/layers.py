@@ -6,7 +6,7 @@ key takes one kernel, so the layers of everyone who wants it are chained, with t
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from pgworld.patching import Patches, find
 DEVICES = {"CPU": "cpu", "CUDA": "cuda", "SparseCPU": "sparse cpu", "SparseCUDA": "sparse cuda"}
 Kernel = Callable[..., Any]
 """Takes a `DispatchKeySet`, and then the operator's arguments."""
-Layer = dict[str, Callable[[Kernel], Kernel]]
+Layer = Mapping[str, Callable[[Kernel], Kernel]]
 """For an operator's name, what makes this layer's kernel from the one beneath it."""
 
 _KEY = torch._C.DispatchKey.BackendSelect

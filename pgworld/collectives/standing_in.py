@@ -7,13 +7,18 @@ OBJECT_COLLECTIVES = {
     *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
     *("send_object_list", "recv_object_list"),
 }
+# Pipeline stages vote on whether they all know their shapes.
+_BALLOTS = {"_warmup_forward_vote", "_warmup_backward_result"}
 # These broadcast from C++, into tensors that hold the rank's own version of the same thing.
 _REPLICATORS = ("torch/nn/parallel/distributed.py", "torch/distributed/utils.py")
 
 
 def _content(call: Call) -> str:
-    if any(code.co_name in OBJECT_COLLECTIVES for code in call.site.through):
+    functions = {code.co_name for code in call.site.through}
+    if functions & OBJECT_COLLECTIVES:
         return "objects"
+    if functions & _BALLOTS:
+        return "votes"
     files = [code.co_filename for code in call.site.through]
     from_python = any(file.endswith("distributed_c10d.py") for file in files)
     return "replicas" if not from_python and any(file.endswith(_REPLICATORS) for file in files) else "data"

@@ -134,6 +134,22 @@ def test_ddp_leaves_a_replicas_parameters_alone():
     assert pgworld.run(wrap, world_size=4096, backend="fake", ranks=[0, 4095]) == [True, True]
 
 
+@pytest.mark.torch_facing
+@pytest.mark.parametrize("ranks", [[1], [0, 2, 3]])
+def test_a_pipeline_stage_that_knows_its_shapes_needs_no_neighbours(ranks):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    def step():
+        rank, layer = dist.get_rank(), nn.Linear(4, 4)
+        given, made = torch.ones(2, 4, requires_grad=rank > 0), torch.ones(2, 4, requires_grad=True)
+        stage = PipelineStage(layer, rank, 4, torch.device("cpu"), input_args=given, output_args=made)
+        schedule = ScheduleGPipe(stage, 4, loss_fn=nn.functional.mse_loss)
+        schedule.step(*[torch.ones(8, 4)] * (rank == 0), target=torch.ones(8, 4) if rank == 3 else None)
+        return bool(layer.weight.grad.isfinite().all())
+
+    assert pgworld.run(step, world_size=4, backend="fake", ranks=ranks) == [True] * len(ranks)
+
+
 def test_mismatches_are_found_under_fake_tensors():
     def disagree():
         with FakeTensorMode():

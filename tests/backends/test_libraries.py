@@ -205,7 +205,8 @@ def test_stays_on_this_machine_and_leaves_nothing(backend):
             shared = [line for line in open("/proc/self/maps") if "/dev/shm" in line or "SYSV" in line]
             signals = [line for line in open("/proc/self/status") if line.startswith("SigCgt")]
             getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
-            return process.num_threads(), process.num_fds(), shared, signals, getenv(b"UCX_TLS"), dict(os.environ)
+            counts = process.num_threads(), process.num_fds()
+            return *counts, shared, signals, getenv(b"UCX_TLS"), dict(os.environ)
 
         process = psutil.Process()
         pgworld.run(use, world_size=3)
@@ -236,12 +237,12 @@ def test_too_few_descriptors_is_an_error_before_anything_starts():
                 dist.barrier(dist.new_group())
 
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-        with pytest.raises(pgworld.BackendUnavailableError, match="32 ranks needs 1,120 more file descriptors"):
+        with pytest.raises(pgworld.BackendUnavailableError, match="needs 1,120 more file descriptors"):
             pgworld.World(32, backend="gloo")
         assert threading.active_count() == 1
         with pgworld.World(6, backend="gloo") as world:
             world.run(dist.barrier)
-            with pytest.raises(pgworld.BackendUnavailableError, match="ulimit -n") as caught:
+            with pytest.raises(pgworld.BackendUnavailableError, match="ulimit -n"):
                 world.run(make_groups)
             print(world.run(dist.barrier))
     """

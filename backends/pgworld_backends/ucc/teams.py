@@ -7,7 +7,7 @@ import enum
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ _POLLS_BETWEEN_PAUSES = 32
 _abandoned: list["Request"] = []
 """UCC cannot cancel a request, so its buffers must stay."""
 
-Buffer = Tensor | tuple[Tensor, list[int]] | None
+Buffer: TypeAlias = Tensor | tuple[Tensor, list[int]] | None
 """A tensor, or one together with the sizes of its pieces."""
 
 
