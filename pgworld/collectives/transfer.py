@@ -128,6 +128,7 @@ def _roots_blocks(call: Call, entries: list[Any]) -> list[Tensor]:
 
 def _move_dense(communicator: Communicator, calls: list[Call], inputs: list[Any], outputs: list[Any]) -> None:
     first = calls[0]
+    root: Any
     kind, root, reduce_op = first.signature[:3]
     if outputs is not inputs:
         inputs = list(map(_apart, calls, inputs, outputs))
@@ -183,6 +184,7 @@ def _reduce(
 def _reduce_natively(
     communicator: Communicator, call: Call, inputs: list[Any], outputs: list[Any], op: str
 ) -> None:
+    root: Any
     kind, root = call.signature[:2]
     if kind == "all_reduce":
         communicator.all_reduce(inputs, op)

@@ -12,7 +12,7 @@ from pgworld_backends.ucc import library
 from pgworld_backends.ucc.communicator import UccCommunicator
 from pgworld_backends.ucc.teams import Session, Team
 
-_DESCRIPTORS_FOR_A_CONTEXT = 12
+_DESCRIPTORS_FOR_A_CONTEXT = 6
 
 
 class UccBackend(Backend):
