@@ -9,8 +9,7 @@ from typing import Any
 from pgworld.errors import UnsupportedError
 
 _ABSENT = object()
-_MOST_ROUTES = 256
-_routes: dict[tuple[int, Any], Callable[..., Any]] = {}
+_routes: dict[str, tuple[Any, Any, Callable[..., Any]]] = {}
 
 
 def find(path: str) -> Any:
@@ -61,7 +60,7 @@ class Patches:
     def wrap(self, path: str, replacement: Callable[..., Any]) -> None:
         """Route calls of the function at `path` to `replacement(original, *args, **kwargs)`."""
         holder, name = find_holder(path)
-        wrapper = _route(getattr(holder, name, None) or find(path), replacement)
+        wrapper = _route(path, getattr(holder, name, None) or find(path), replacement)
         static = isinstance(vars(holder).get(name), staticmethod)
         self.set(holder, name, staticmethod(wrapper) if static else wrapper)
 
@@ -70,7 +69,7 @@ class Patches:
         outer = find(path)
         inner = find(f"{path}.__wrapped__")
         (cell,) = (cell for cell in outer.__closure__ if cell.cell_contents is inner)
-        self.set(cell, "cell_contents", _route(inner, replacement))
+        self.set(cell, "cell_contents", _route(path, inner, replacement))
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)
@@ -91,17 +90,15 @@ class Patches:
             self._undo.pop()()
 
 
-def _route(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+def _route(path: str, original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
     # Every first world sets the same patches, and starts sooner if their wrappers are kept.
-    key = id(original), replacement
-    if key in _routes:
-        return _routes[key]
+    kept = _routes.get(path)
+    if kept is not None and kept[0] is original and kept[1] == replacement:
+        return kept[2]
 
     @functools.wraps(original)
     def routed(*args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs)
 
-    if len(_routes) > _MOST_ROUTES:
-        _routes.clear()
-    _routes[key] = routed
+    _routes[path] = original, replacement, routed
     return routed

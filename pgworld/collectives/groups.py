@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pgworld.collectives.backend import Communicator, StandIn
 from pgworld.collectives.call import Call, Signature
 from pgworld.isolation.rank import RankState
+from pgworld.scheduler import holding_turn
 
 if TYPE_CHECKING:
     from pgworld.collectives.exchange import Exchange
@@ -84,7 +85,8 @@ class Group:
     def disconnect(self) -> None:
         communicator, self.communicator = self.communicator, None
         if communicator is not None:
-            communicator.close()
+            with holding_turn():  # Threads that a backend closes with are nobody's.
+                communicator.close()
 
 
 def awaited_ranks(call: Call) -> tuple[int, ...]:

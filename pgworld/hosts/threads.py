@@ -16,7 +16,7 @@ from pgworld.errors import CollectiveError, Error, InjectedFault, RunTimeoutErro
 from pgworld.faults import Fault
 from pgworld.hosts.base import Host, Job, Outcome, timed_out
 from pgworld.hosts.hooks import hooks
-from pgworld.isolation import output
+from pgworld.isolation import leftovers, output
 from pgworld.isolation.copies import Survey
 from pgworld.isolation.rank import RankState
 from pgworld.isolation.world_state import Isolation
@@ -155,6 +155,7 @@ class ThreadHost(Host):
             self._worked.append(((self.exchange.runs, state.rank), time.perf_counter() - state.clock_origin))
             self.exchange.flush()
         except BaseException as error:
+            leftovers.clean_up(error)
             # A library may have turned the Unwind into an exception of its own.
             if isinstance(error, Unwind) or strand.unwound or not strand.main:
                 unwound[state.rank] = error

@@ -2,9 +2,17 @@
 
 import dis
 import functools
+import sys
 from dataclasses import dataclass, field
 from types import CodeType
 
+_FLAG_BITS = {
+    "LOAD_GLOBAL": 1,
+    "LOAD_ATTR": int(sys.version_info >= (3, 12)),
+    "IMPORT_NAME": 2 * (sys.version_info >= (3, 15)),
+}
+"""How many low bits of an argument are flags, rather than part of the index of a name."""
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _GLOBAL_STORES = ("STORE_GLOBAL", "DELETE_GLOBAL")
 _ATTRIBUTE_STORES = ("STORE_ATTR", "DELETE_ATTR")
 
@@ -34,22 +42,28 @@ def usage_of(code: CodeType) -> Usage:
 
 
 def _read_instructions(code: CodeType, usage: Usage) -> None:
+    """Decoded here, because `dis` would take a third of the time of a small test."""
     chain: tuple[str, ...] = ()
-    for instruction in dis.get_instructions(code):
-        op, name = instruction.opname, instruction.argval
-        if op in _GLOBAL_STORES:
-            usage.global_stores.add(name)
-        elif op in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
-            usage.global_loads.add(name)
-        elif op == "IMPORT_NAME":
-            usage.imports.add(name)
-        elif op in _ATTRIBUTE_STORES:
-            usage.attribute_stores.add(name)
-            if chain and chain[0] != "self":
-                usage.dotted_stores.add((*chain, name))
-        if op.startswith(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")):
-            chain = (name[-1] if isinstance(name, tuple) else name,)
-        elif op == "LOAD_ATTR" and chain:
-            chain += (name,)
-        elif op != "EXTENDED_ARG":
+    names, raw, high = code.co_names, code.co_code, 0
+    for opcode, low in zip(raw[::2], raw[1::2]):
+        if not opcode:  # The room for an instruction's inline cache.
+            continue
+        op, argument = dis.opname[opcode], high | low
+        high = argument << 8 if op == "EXTENDED_ARG" else 0
+        if op in _GLOBAL_LOADS:
+            chain = (names[argument >> _FLAG_BITS.get(op, 0)],)
+            usage.global_loads.add(chain[0])
+        elif op == "LOAD_ATTR":
+            chain = chain and (*chain, names[argument >> _FLAG_BITS[op]])
+        elif op.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            chain = (code._varname_from_oparg(argument & 15 if op.count("LOAD") > 1 else argument),)  # type: ignore[attr-defined]
+        elif not high:
+            if op in _GLOBAL_STORES:
+                usage.global_stores.add(names[argument])
+            elif op == "IMPORT_NAME":
+                usage.imports.add(names[argument >> _FLAG_BITS[op]])
+            elif op in _ATTRIBUTE_STORES:
+                usage.attribute_stores.add(names[argument])
+                if chain and chain[0] != "self":
+                    usage.dotted_stores.add((*chain, names[argument]))
             chain = ()

@@ -45,6 +45,8 @@ class RankState(Owner):
             self.isolation.gpus.enter_thread(self.rank)
 
     def leave_thread(self) -> None:
+        if self.isolation.gpus:
+            self.isolation.gpus.leave_thread()
         if local.strand is not None:
             torch_world.clear_registry()
         del torch_world.local.world

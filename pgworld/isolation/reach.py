@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from pgworld.isolation.bytecode import usage_of
 from pgworld.isolation.copies import Survey, is_users_class
 from pgworld.isolation.slots import ABSENT, Slot, Spread, attribute_slot, item_slot, same
@@ -129,8 +131,10 @@ class Reach:
             self._pending += thing.__mro__[1:]
             if not issubclass(thing, enum.Enum):
                 self._scopes[id(thing)] = thing
-            for member in list(vars(thing).values()):
-                self._follow(member, thing)
+            # A test class's other tests are never called, and may be many.
+            for name, member in list(vars(thing).items()):
+                if not name.startswith("test") or name in self._names or issubclass(thing, torch.nn.Module):
+                    self._follow(member, thing)
         elif kind in (staticmethod, classmethod, property, functools.cached_property):
             for part in _DESCRIPTOR_PARTS:
                 self._follow(getattr(thing, part, None), cls)

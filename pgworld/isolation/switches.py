@@ -58,11 +58,11 @@ def _write_precision(precision: tuple[Any, ...]) -> None:
             _C._set_fp32_precision_setter(*place, value)
 
 
-def _set_precision(original: Callable[..., None], *args: Any) -> None:
+def _set_precision(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """Reading these takes as long as all other switches together, so they are swapped only once one is set."""
     if state := current_state():
         state.isolation.claim("precision", lambda: [Slot(_read_precision, _write_precision)])
-    original(*args)
+    original(*args, **kwargs)
 
 
 def install(patches: Patches) -> None:

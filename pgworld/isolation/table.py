@@ -106,6 +106,7 @@ TABLE: list[Declaration] = [
     # torch's switches.
     *switches.DECLARATIONS,
     setting("torch.utils._device:CURRENT_DEVICE"),
+    setting("torch.cpu:_current_stream"),
     setting("torch.backends.mha:_is_fastpath_enabled"),
     setting("torch.__future__:_swap_module_params_on_conversion"),
     setting("torch.__future__:_overwrite_module_params_on_conversion"),
@@ -167,8 +168,11 @@ TABLE: list[Declaration] = [
     private("torch._dynamo.pgo:_INIT_CODE_STATE", lambda _: None, Spread.NOBODY),
     private("torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER", lambda old: type(old)(), Spread.NOBODY),
     setting("torch._dynamo.convert_frame:initial_global_state"),
+    setting("torch._dynamo.variables.torch_function:torch_function_mode_stack_state_mgr.stack"),
     setting("torch.compiler:_is_compiling_flag", required=False),
     setting("torch.compiler:_is_exporting_flag", required=False),
+    setting("torch.fx.traceback:should_preserve_node_meta", required=False),
+    private("torch.fx.traceback:current_meta", required=False),
     setting("torch.fx.graph_module:_forward_from_src"),
     setting("torch.fx._symbolic_trace:_is_fx_tracing_flag", required=False),
     # Libraries built on torch.distributed.

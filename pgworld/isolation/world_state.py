@@ -17,6 +17,7 @@ from pgworld.isolation import (
     lifecycle,
     loggers,
     mesh,
+    mocks,
     output,
     profiling,
     repairs,
@@ -34,7 +35,7 @@ from pgworld.patching import Patches, is_imported
 
 
 def install(patches: Patches) -> None:
-    python = (environment, imports, lifecycle, loggers, output)
+    python = (environment, imports, lifecycle, loggers, mocks, output)
     for kind in (*python, torch_world, mesh, compiling, profiling, intra_op, repairs, switches, forward_ad):
         kind.install(patches)
 
@@ -49,6 +50,7 @@ class Isolation:
         self.process_threads = torch.get_num_threads()
         self.automatic_threads = options.threads is None
         self.sink: Callable[[int, str, str], None] | None = None
+        self.at_close: list[Callable[[], None]] = []
         self.compiled: set[CodeType] = set()
         self.swapper = Swapper([rank.values for rank in self.ranks])
         self.gpus = cuda.gpus_for(options, patches)
@@ -132,5 +134,7 @@ class Isolation:
         repairs.plan(self.ranks)
 
     def close(self) -> None:
+        while self.at_close:
+            self.at_close.pop()()
         compiling.forget(self.compiled)
         mesh.forget_meshes()

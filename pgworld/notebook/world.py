@@ -10,7 +10,7 @@ from typing import Any
 from IPython.display import display
 from IPython.utils.capture import capture_output
 
-from pgworld.notebook import bars, figures
+from pgworld.notebook import figures
 from pgworld.notebook.front_end import Clear, Display, Item, front_end_of
 from pgworld.notebook.output import RunOutput
 from pgworld.notebook.prompts import Prompts, at_prompt
@@ -137,8 +137,6 @@ class NotebookWorld(World):
                 self._on_error(error, self)
                 self._needs_equipping = True  # A rank's process may be started afresh.
                 if self.on_threads:  # Processes may need seconds before they run again.
-                    if bars.left_locked():
-                        self._run_unseen(ranks, bars.unlock)
                     self._show_figures(ranks)
                 raise
             self._show_figures(ranks)

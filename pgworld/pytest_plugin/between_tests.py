@@ -7,8 +7,6 @@ rank, and hold nothing of any world's.
 import contextlib
 
 from pgworld.hosts.hooks import hooks
-from pgworld.patching import Patches
-from pgworld.pytest_plugin import own_patches
 from pgworld.scheduler import floor
 
 
@@ -18,9 +16,6 @@ def prepare_for_threads() -> contextlib.ExitStack:
         with floor:
             hooks.acquire(strict_checks=False)
         undo.callback(_release)
-        patches = Patches()
-        undo.callback(patches.undo)
-        own_patches.install(patches)
         return undo.pop_all()
 
 

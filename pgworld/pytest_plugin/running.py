@@ -14,7 +14,6 @@ from pgworld.pytest_plugin import on_rank, other_processes
 from pgworld.pytest_plugin.failures import FAILURE, Failure
 from pgworld.pytest_plugin.marker import on_threads, settings
 from pgworld.pytest_plugin.output import Output, labelled_logs
-from pgworld.pytest_plugin.own_patches import restore_shared
 from pgworld.pytest_plugin.packing import Packing
 from pgworld.trace import Record
 from pgworld.world import World
@@ -49,7 +48,6 @@ class WorldTest:
             stack.callback(output.release)
             stack.callback(on_rank.forget, plan.token)
             stack.enter_context(labelled_logs(config))
-            stack.callback(restore_shared)
             if not self.on_threads:
                 stack.enter_context(other_processes.picklable(type(self._instance)))
             world = stack.enter_context(self._start())

@@ -202,7 +202,7 @@ def test_a_deadlock_is_found_behind_other_waits(way, monkeypatch):
     monkeypatch.setattr(stalls, "DAEMON_GRACE_SECONDS", 0.2)
     monkeypatch.setattr(stalls, "POLLING_GRACE_SECONDS", 0.2)
     with pgworld.World(2, timeout=60) as world:
-        with pytest.raises(pgworld.DeadlockError, match="barrier.*waiting for rank 1"):
+        with pytest.raises(pgworld.DeadlockError, match=r"barrier.*waiting for rank 1"):
             world.run(lambda: dist.get_rank() or way(dist.barrier))
         world.run(dist.barrier)
 

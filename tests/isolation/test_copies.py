@@ -1,9 +1,15 @@
 """What reaches a rank from outside is its own copy."""
 
+import argparse
+import collections
 import dataclasses
+import dis
 import functools
+import inspect
+import os
 import threading
 from typing import ClassVar
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 import pgworld
+from pgworld.isolation.bytecode import usage_of
 
 WEIGHTS = torch.zeros(2)
 COUNTER = 0
@@ -144,3 +151,31 @@ def test_a_namespace_lends_names_until_a_rank_sets_them():
         notebook["scale"] = 5
         assert world.exec("label()") == ["0 5 0.0", "1 1 1.0"]
     assert "rank" not in notebook and notebook["data"].item() == 0
+
+
+def test_mock_patches_stay_on_their_rank():
+    def main():
+        with mock.patch("os.getlogin", return_value=dist.get_rank()):
+            dist.barrier()
+            return os.getlogin()
+
+    original = os.getlogin
+    assert pgworld.run(main, world_size=3) == [0, 1, 2]
+    assert os.getlogin is original
+
+
+@pytest.mark.parametrize("module", [argparse, dataclasses, torch.nn.functional])
+def test_bytecode_is_read_as_dis_reads_it(module):
+    code = compile(inspect.getsource(module), "module", "exec")
+    found, pending = collections.defaultdict(set), [code]
+    for piece in pending:
+        pending += filter(inspect.iscode, piece.co_consts)
+        for instruction in dis.get_instructions(piece):
+            if isinstance(instruction.argval, str):
+                found[instruction.opname].add(instruction.argval)
+    usage = usage_of(code)
+    assert (
+        usage.global_loads == found["LOAD_GLOBAL"] | found["LOAD_NAME"] | found["LOAD_FROM_DICT_OR_GLOBALS"]
+    )
+    assert usage.imports == found["IMPORT_NAME"]
+    assert usage.attribute_stores == found["STORE_ATTR"] | found["DELETE_ATTR"]

@@ -159,11 +159,13 @@ def _pipeline(schedule, places):
 def pipeline_schedules():
     run = functools.partial(_pipeline, places=lambda rank: [rank])
     looped = functools.partial(_pipeline, places=lambda rank: [rank, rank + 4])
-    return [
+    results = [
         run(pipelining.ScheduleGPipe),
         run(pipelining.Schedule1F1B),
         looped(pipelining.ScheduleInterleaved1F1B),
         looped(pipelining.ScheduleLoopedBFS),
         looped(pipelining.ScheduleInterleavedZeroBubble),
-        _pipeline(pipelining.ScheduleZBVZeroBubble, lambda rank: [rank, 7 - rank]),
     ]
+    if torch.__version__ >= "2.13":  # Earlier, this fails to infer its shapes on real processes too.
+        results.append(_pipeline(pipelining.ScheduleZBVZeroBubble, lambda rank: [rank, 7 - rank]))
+    return results
