@@ -93,8 +93,8 @@ class Options:
 
 def _too_many(count: int) -> UsageError:
     return UsageError(
-        f"a world runs from 1 to {MOST_RUNNING_RANKS:,} ranks, not {count:,}. To plan for up to {MOST_RANKS:,}, "
-        "run only some of them: backend='fake', ranks=[0]."
+        f"a world runs from 1 to {MOST_RUNNING_RANKS:,} ranks, not {count:,}. "
+        f"To plan for up to {MOST_RANKS:,}, run only some of them: backend='fake', ranks=[0]."
     )
 
 

@@ -42,6 +42,8 @@ class World:
         self.options = Options.parse(world_size, **options)
         self.failures: dict[int, BaseException] = {}
         """What each rank raised in the last run."""
+        self.failed_rank: int | None = None
+        """The rank whose frames the last run's error shows."""
         self.output: Sink | None = None
         """If set, it is called with a rank, "stdout" or "stderr", and text, in place of writing that text."""
         self._lock = threading.RLock()
@@ -136,9 +138,8 @@ class World:
 
     def __repr__(self) -> str:
         options = self.options
-        host = options.host_name
-        state = ", closed" if self.closed else ""
-        return f"World({self.size}, backend={options.backend_name!r}, host={host!r}, device={options.device!r}{state})"
+        where = f"host={options.host_name!r}, device={options.device!r}"
+        return f"World({self.size}, backend={options.backend_name!r}, {where}{', closed' * self.closed})"
 
     def _close_at_exit(self) -> None:
         if os.getpid() == self._process:
@@ -166,7 +167,7 @@ class World:
 
     def _submit(self, job: Job) -> PerRank[Any]:
         with self._open() as host:
-            self.failures = {}
+            self.failures, self.failed_rank = {}, None
             outcome = host.run(job)
             self.failures = dict(sorted(outcome.failures.items()))
         if outcome.error is not None:
@@ -181,6 +182,7 @@ class World:
         ):
             failure.__traceback__ = without_own_frames(failure.__traceback__)
         first = next((rank for rank, failure in outcome.failures.items() if failure is error), None)
+        self.failed_rank = outcome.shown_rank if first is None else first
         notes = [] if first is None else [f"raised on rank {first}"]
         others = [(rank, _summary(failure)) for rank, failure in self.failures.items() if rank != first]
         for ranks, summary in group_ranks(others)[:_MOST_NOTES]:

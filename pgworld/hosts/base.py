@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-from pgworld.errors import Error, UnsupportedError
+from pgworld.errors import Error, RunTimeoutError, UnsupportedError
 from pgworld.faults import Fault
+from pgworld.rank_sets import format_ranks, group_ranks
 from pgworld.trace import Trace
+
+_MOST_STACKS = 4
 
 Sink = Callable[[int, str, str], None]
 """Is given a rank, "stdout" or "stderr", and text that the rank wrote there."""
@@ -55,6 +58,17 @@ class Outcome:
     """What ranks raised themselves, in the order that they did."""
     error: BaseException | None = None
     """What ended the run: the first of `failures`, or a fault, timeout or interrupt."""
+    shown_rank: int | None = None
+    """If `error` is no rank's own: the rank whose traceback it was given."""
+
+
+def timed_out(seconds: float | None, stacks: dict[int, str]) -> RunTimeoutError:
+    merged = group_ranks(stacks.items())
+    parts = [f"{format_ranks(ranks)}:\n{stack}" for ranks, stack in merged[:_MOST_STACKS]]
+    if rest := [rank for ranks, _ in merged[_MOST_STACKS:] for rank in ranks]:
+        parts.append(f"The error's `stacks` also has {format_ranks(rest)}.")
+    headline = f"the run timed out: it took longer than timeout={seconds:g} s\n"
+    return RunTimeoutError((headline + "".join(parts)).rstrip(), stacks)
 
 
 class Host(abc.ABC):

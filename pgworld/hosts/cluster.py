@@ -118,6 +118,7 @@ class ClusterHost(SupervisedHost):
     def _collect(self, rank: int, task: Any) -> None:
         try:
             self._answered(rank, *task.get())
+            self._client.purge_local_results(task)  # Or the client would keep every result for good.
         except Exception as error:
             if type(error).__name__ == "EngineError":
                 self._lost(rank, RankExitError.of(rank, None))

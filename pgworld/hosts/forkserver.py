@@ -1,7 +1,7 @@
 """A process that imports torch once, and forks a worker for each rank.
 
 It never runs an operator or starts a thread, so forking it is safe whatever the caller has done.
-`multiprocessing`'s fork server would import the caller's `__main__` again, and is the whole process's to set up.
+`multiprocessing`'s fork server would import the caller's `__main__` again.
 """
 
 import atexit
@@ -19,15 +19,13 @@ import socket
 import subprocess
 import sys
 import threading
+import types
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
 _READ_AT_IMPORT = ("TORCH_", "PYTORCH_", "OMP_", "MKL_", "KMP_", "LD_", "PYTHON", "CUDA_", "ATEN_", "GLOG_")
 _PR_SET_PDEATHSIG = 1
-_START = (
-    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; from {} import serve; serve(int(sys.argv[1]))"
-)
 ANSWER, TROUBLE = b"A", b"T"
 """An answer's first byte says whether the run has failed."""
 
@@ -40,26 +38,31 @@ class Server:
         self._socket, theirs = socket.socketpair(
             type=socket.SOCK_DGRAM if sys.platform == "darwin" else socket.SOCK_SEQPACKET
         )
-        command = [sys.executable, "-c", _START.format(__name__), str(theirs.fileno()), *map(str, sys.path)]
+        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         with theirs:
             # In a session of its own, Ctrl-C reaches only the caller, which passes it on in good order.
             self.process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                env={"OMP_NUM_THREADS": "1", **os.environ},
+                env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": path},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
         atexit.register(self.stop)
 
     def fork(self, descriptors: Sequence[int], folder: str) -> None:
-        """The descriptors are for orders, stdout, stderr, and news of the process: its id, then its status."""
+        """Descriptors are for orders, stdout, stderr, and news of the process: its id, then its status."""
         socket.send_fds(self._socket, [pickle.dumps(("fork", folder))], descriptors)
 
-    def preload(self, modules: Sequence[str]) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.send(pickle.dumps(("preload", modules)))
+    def release(self, preload: Sequence[str]) -> None:
+        self.users -= 1
+        if self is not _latest and not self.users:
+            self.stop()
+        elif preload:
+            with contextlib.suppress(OSError):
+                self._socket.send(pickle.dumps(("preload", preload)))
 
     def stop(self) -> None:
         atexit.unregister(self.stop)
@@ -90,8 +93,8 @@ def server() -> Server:
 def serve(descriptor: int) -> None:
     """The server's side. When the caller has gone, so have all the workers."""
     caller, requests = os.getppid(), socket.socket(fileno=descriptor)
-    for module in ("pgworld.hosts.worker.worker", "torch.library"):
-        importlib.import_module(module)
+    gc.disable()  # Importing makes many objects and little garbage.
+    importlib.import_module("pgworld.hosts.worker.worker")
     importlib.import_module("pgworld.collectives.backend").backend_names()
     children: dict[int, tuple[int, str]] = {}
     wakeups, wakeup = socket.socketpair()
@@ -133,9 +136,9 @@ def serve(descriptor: int) -> None:
 
 
 def _preload(modules: Sequence[str]) -> None:
-    # Importing more of torch could wake CUDA, which a child cannot inherit.
-    for module in modules if sys.modules["torch"].version.cuda is None else ():
-        importlib.import_module(module)
+    for module in modules:
+        with contextlib.suppress(ImportError):  # The caller's path may have grown since.
+            importlib.import_module(module)
 
 
 def _reap(children: dict[int, tuple[int, str]]) -> None:
@@ -163,7 +166,7 @@ def _become_worker(descriptors: Sequence[int], inherited: Sequence[int]) -> NoRe
     status = 1
     try:
         orders, stdout, stderr, news = descriptors
-        os.setpgid(0, 0)
+        os.setsid()
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         for number in (signal.SIGCHLD, signal.SIGTERM):
@@ -175,11 +178,11 @@ def _become_worker(descriptors: Sequence[int], inherited: Sequence[int]) -> NoRe
             os.close(descriptor)
         os.set_inheritable(orders, False)
         for stream in (sys.stdout, sys.stderr):
-            # The objects stay, since torch's log handlers hold them, but they took the old files for seekable.
+            # torch's log handlers hold these objects, but they took their old files to be seekable.
             binary = open(stream.fileno(), "wb", closefd=False)  # noqa: SIM115
             io.TextIOWrapper.__init__(stream, binary, "utf-8", "backslashreplace", line_buffering=True)  # type: ignore[arg-type]
+        sys.modules["__main__"] = types.ModuleType("__main__")
         gc.enable()
-        atexit._clear()
         _take_orders(Connection(orders))
         status = 0
     except BaseException:
@@ -198,8 +201,9 @@ def _take_orders(connection: Connection) -> None:
             if os.getpid() != pid:  # The program forked, and its child has come back here.
                 return
             connection.send_bytes((TROUBLE if desk.troubled else ANSWER) + answer)
-    # What a process does at its end, but for tearing down the interpreter, which takes long with torch in it.
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    if desk.worker is not None:
+        desk.worker.wind_up()
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]))

@@ -30,7 +30,7 @@ def open_store(address: str) -> Any:
 
 
 def variables(address: str, port: int) -> dict[str, str]:
-    """As under torchrun, a program that makes a rendezvous of its own becomes a client of the world's store."""
+    """As under torchrun, a program's own rendezvous makes it a client of the world's store."""
     return {"MASTER_ADDR": address, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
 
 

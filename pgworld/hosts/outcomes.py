@@ -4,24 +4,22 @@ import collections
 import pickle
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pgworld.collectives import deadlocks, recording, reports
 from pgworld.errors import RunTimeoutError, UsageError
-from pgworld.hosts.base import Outcome
+from pgworld.hosts.base import Outcome, timed_out
 from pgworld.hosts.shipping.exceptions import make_traceback
 from pgworld.hosts.worker import notices, standing
 from pgworld.hosts.worker.ledger import Entry, find_mismatch
 from pgworld.hosts.worker.worker import Report
 from pgworld.options import Options
-from pgworld.rank_sets import format_ranks, group_ranks
 from pgworld.trace import Record, Trace
 
 _LOST_PEER = re.compile(
-    r"gloo.transport|closed by peer|reset by peer|Broken pipe|pair closure|Failed to recv|was aborted|ncclRemoteError"
+    "gloo.transport|Connection (closed|reset) by peer|pair closure|communicator was aborted|ncclRemoteError"
 )
-_MOST_STACKS = 4
 
 
 def load(data: bytes, label: str) -> Any:
@@ -61,7 +59,8 @@ def conclude(
     if isinstance(cause, KeyboardInterrupt):
         outcome.error = cause
     elif kind == "timeout" or isinstance(cause, RunTimeoutError):
-        outcome.error = _timed_out(options, [r for r in ranks if r not in outcome.results], done)
+        stacks = dict.fromkeys(ranks, "  (not answering)\n") | {rank: done[rank].stack for rank in done}
+        outcome.error = timed_out(options.timeout, {r: stacks[r] for r in ranks if r not in outcome.results})
     elif verdict and kind == "mismatch":
         outcome.error = _mismatch(verdict.evidence)
     elif verdict and kind == "deadlock":
@@ -77,7 +76,7 @@ def conclude(
         culprit = next(
             (rank for rank in getattr(outcome.error, "ranks", ()) if rank in unwound), min(unwound)
         )
-        outcome.error.__traceback__ = make_traceback(unwound[culprit])
+        outcome.error.__traceback__, outcome.shown_rank = make_traceback(unwound[culprit]), culprit
     return outcome
 
 
@@ -88,32 +87,25 @@ def _mismatch(entries: list[Entry]) -> BaseException | None:
     return find_mismatch(calls)
 
 
-def _timed_out(options: Options, ranks: Sequence[int], done: dict[int, Report]) -> RunTimeoutError:
-    stacks = {rank: (rank in done and done[rank].stack) or "  (not answering)\n" for rank in ranks}
-    merged = group_ranks(stacks.items())
-    parts = [f"{format_ranks(alike)}:\n{stack}" for alike, stack in merged[:_MOST_STACKS]]
-    if rest := [rank for alike, _ in merged[_MOST_STACKS:] for rank in alike]:
-        parts.append(f"The error's `stacks` also has {format_ranks(rest)}.")
-    headline = f"the run timed out: it took longer than timeout={options.timeout:g} s\n"
-    return RunTimeoutError((headline + "".join(parts)).rstrip(), stacks)
-
-
 class Calls:
     """The calls that ranks have reported. They become records only if someone asks for the trace."""
 
     def __init__(self, options: Options) -> None:
         self._size, self._count = options.world_size, 0
         self._calls: collections.deque[tuple[Any, ...]] = collections.deque(maxlen=options.trace_limit)
+        self._worked: collections.deque[Any] = collections.deque(maxlen=options.trace_limit)
         self._from_wall_clock = time.perf_counter() - time.time()
 
-    def add(self, answers: Iterable[Any]) -> None:
-        done = [answer for answer in answers if isinstance(answer, Report)]
+    def add(self, run: int, answers: dict[int, Any]) -> None:
+        done = [answer for answer in answers.values() if isinstance(answer, Report)]
+        worked = {rank: getattr(answer, "worked", None) for rank, answer in answers.items()}
+        self._worked += [((run, rank), seconds) for rank, seconds in worked.items() if seconds is not None]
         self._calls += sorted((call for report in done for call in report.calls), key=lambda call: call[0])
         self._count += sum(report.call_count for report in done)
 
     def trace(self, runs: int) -> Trace:
         records = [self._record(*call) for call in self._calls]
-        return Trace(records, self._size, self._count - len(records), runs)
+        return Trace(records, self._size, self._count - len(records), runs, worked=dict(self._worked))
 
     def _record(self, issued_at: float, line: bytes, number: int, *facts: Any) -> Record:
         call = notices.read(line).call(number)

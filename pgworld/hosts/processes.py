@@ -16,10 +16,9 @@ from typing import Any
 
 import torch
 
-from pgworld.errors import UsageError
+from pgworld.errors import Error, UsageError
 from pgworld.hosts import forkserver, meeting
 from pgworld.hosts.base import RankExitError
-from pgworld.hosts.shipping.lending import Lender
 from pgworld.hosts.supervised import SupervisedHost
 from pgworld.hosts.worker.watch import STOP_SIGNAL
 from pgworld.hosts.worker.worker import Placement
@@ -28,7 +27,7 @@ from pgworld.options import Options
 from pgworld.rank_sets import format_ranks
 
 MOST_PROCESSES = 256
-_SECONDS_TO_EXIT = 5.0
+_SECONDS_TO_EXIT = 30.0
 
 
 class _Child:
@@ -47,11 +46,10 @@ class _Child:
             self._stderr: ("stderr", decoder("replace")),
         }
         descriptors = [theirs[0].detach(), *theirs[1:]]
-        try:
+        with contextlib.suppress(ConnectionError):  # The server has ended, which the reader will find.
             server.fork(descriptors, folder)
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
+        for descriptor in descriptors:
+            os.close(descriptor)
         self._writer = threading.Thread(target=self._write, name=f"pgworld to rank {rank}", daemon=True)
         self.reader = threading.Thread(target=self._read, name=f"pgworld from rank {rank}", daemon=True)
         self._writer.start()
@@ -113,7 +111,8 @@ class ProcessHost(SupervisedHost):
     def __init__(self, options: Options, namespace: dict[str, Any] | None) -> None:
         if options.world_size > MOST_PROCESSES:
             raise UsageError(
-                f"host='processes' starts up to {MOST_PROCESSES} ranks, not {options.world_size:,}; use host='threads'"
+                f"host='processes' starts up to {MOST_PROCESSES} ranks, not {options.world_size:,}. "
+                "For more, use host='threads'."
             )
         super().__init__(options, namespace)
         self._children: dict[int, _Child] = {}
@@ -140,7 +139,14 @@ class ProcessHost(SupervisedHost):
             variables = launcher_variables(rank, size) | meeting.variables(*address)
             variables |= dict.fromkeys(meeting.INTERFACE_VARIABLES, meeting.LOOPBACK_INTERFACE)
             orders[rank] = ("start", Placement(self.options, rank, address, self._folder, variables))
-        self._ask_each(dict.fromkeys(orders, ("follow", self._followed, True)))
+        try:
+            self._ask_each(dict.fromkeys(orders, ("follow", self._followed, True)))
+        except RankExitError as error:
+            if error.exit_code is not None:
+                raise
+            raise Error(
+                f"{sys.executable} could not start the ranks' processes, and says why on stderr"
+            ) from None
         self._ask_each(orders)  # type: ignore[arg-type]
 
     def _prepare(self) -> None:
@@ -152,13 +158,12 @@ class ProcessHost(SupervisedHost):
             for rank in stuck:
                 self._children[rank].kill()
                 self._children[rank].reader.join()
+        if unreported := self._gone.keys() - self._reported - stuck:
+            self._reported |= unreported
+            raise self._gone[min(unreported)]
         if lost := sorted(self._gone):
-            unreported = [error for error in self._gone.values() if error.__traceback__ is None]
-            if unreported and not stuck and self._lost_while_idle:
-                self._lost_while_idle = False
-                raise unreported[0]
-            self._gone.clear()
-            self._lenders |= dict.fromkeys(lost, Lender(self._namespace, self._ranks_can_import))
+            self._gone, self._reported, self._connected = {}, set(), False
+            self._lenders |= dict.fromkeys(lost, self._new_lender())
             self._start(lost)
         now, before = _caller(), self._followed
         if changes := {name: value for name, value in now.items() if value != before[name]}:
@@ -168,12 +173,6 @@ class ProcessHost(SupervisedHost):
             }
             self._followed = now
             self._ask("follow", changes, False)
-
-    _lost_while_idle = False
-
-    def _lost(self, rank: int, error: BaseException) -> None:
-        self._lost_while_idle |= not self._busy
-        super()._lost(rank, error)
 
     def _send(self, messages: dict[int, bytes]) -> None:
         for rank, message in messages.items():
@@ -187,8 +186,9 @@ class ProcessHost(SupervisedHost):
     def close(self) -> None:
         wanted: set[str] = set()
         try:
-            if not self._busy and not self._gone and self._runs:
-                wanted = wanted.union(*self._ask("slow_imports").values())
+            if self._runs and not self._busy:
+                answers, _ = self._answers({0: ("slow_imports",)})
+                wanted = answers[0] if isinstance(answers.get(0), set) else set()
             for rank, child in self._children.items():
                 child.kill() if rank in self._busy else child.outbox.put(b"")
             deadline = time.monotonic() + _SECONDS_TO_EXIT
@@ -200,8 +200,7 @@ class ProcessHost(SupervisedHost):
             for child in self._children.values():
                 child.reader.join(_SECONDS_TO_EXIT)
             for server in self._servers:
-                server.users -= 1
-                server.preload(sorted(wanted))
+                server.release(sorted(wanted))
             self._children, self._servers, self._store = {}, [], None
             self._undo.close()
             super().close()

@@ -4,14 +4,15 @@ import abc
 import inspect
 import pickle
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
+from types import CodeType
 from typing import Any
 
 from pgworld.errors import UnsupportedError
 from pgworld.hosts import outcomes
 from pgworld.hosts.base import Host, Job, Outcome, Sink
 from pgworld.hosts.shipping.lending import Lender
-from pgworld.hosts.shipping.scopes import Parcel, importable
+from pgworld.hosts.shipping.scopes import importable
 from pgworld.hosts.worker.worker import Report
 from pgworld.options import Options
 from pgworld.trace import Trace
@@ -30,7 +31,7 @@ class RemoteHost(Host):
         for name in ["strict"] * options.strict + ["schedule"] * (options.schedule is not None):
             warnings.warn(f"{name} has an effect only with host='threads'", stacklevel=5)
         self.options, self._namespace = options, namespace
-        self._lenders = dict.fromkeys(ranks, Lender(namespace, self._ranks_can_import))
+        self._lenders = dict.fromkeys(ranks, self._new_lender())
         self._calls = outcomes.Calls(options)
         self._runs = self._epoch = 0
         self._connected = False
@@ -40,6 +41,9 @@ class RemoteHost(Host):
         self, orders: dict[int, Order], sink: Sink | None = None
     ) -> tuple[dict[int, bytes | BaseException], BaseException | None]:
         """Returns each rank's answer or how it was lost, and the interrupt or timeout that cut this short."""
+
+    def _new_lender(self) -> Lender:
+        return Lender(self._namespace, self._ranks_can_import, in_process=self.options.host == "torchrun")
 
     def _prepare(self) -> None:
         """Make every rank ready for an order."""
@@ -71,16 +75,14 @@ class RemoteHost(Host):
             self._ask("connect", self._epoch, self._ask("inventory"))
             self._connected = True
 
-    def _orders(self, *start: Any, pack: Callable[[Lender], Parcel]) -> dict[int, Order]:
+    def _orders(self, *start: Any, values: dict[str, Any], code: Sequence[CodeType] = ()) -> dict[int, Order]:
         """Every rank gets every parcel, so that one lender can stand for many."""
-        orders = {lender: (*start, pack(lender)) for lender in set(self._lenders.values())}
+        orders = {lender: (*start, lender.pack(values, code)) for lender in set(self._lenders.values())}
         return {rank: orders[lender] for rank, lender in self._lenders.items()}
 
     def _run_orders(self, job: Job) -> dict[int, Order]:
         values = {"the code": job.code} if job.function is None else _labelled(job)
-        return self._orders(
-            "run", self._runs + 1, job.ranks, pack=lambda lender: lender.pack(values, job.code)
-        )
+        return self._orders("run", self._runs + 1, job.ranks, values=values, code=job.code)
 
     def run(self, job: Job) -> Outcome:
         self._prepare()
@@ -89,7 +91,7 @@ class RemoteHost(Host):
         self._runs += 1
         self._connected = False
         answers, cause = self._answers(orders, job.sink)
-        self._calls.add(answers.values())
+        self._calls.add(self._runs, answers)
         self._connected = cause is None and all(
             isinstance(answer, Report) and not (answer.broken or answer.verdict)
             for answer in answers.values()
@@ -99,16 +101,14 @@ class RemoteHost(Host):
     def get(self, name: str) -> dict[int, Any]:
         self._prepare()
         code = [compile(name, "<name>", "eval")] if name.isidentifier() else []
-        answers = self._ask_each(self._orders("get", name, pack=lambda lender: lender.pack({}, code)))
+        answers = self._ask_each(self._orders("get", name, values={}, code=code))
         label = f"the variable {name}"
         return {rank: outcomes.load(data, label) for rank, data in answers.items() if data is not None}
 
     def assign(self, name: str, values: dict[int, Any]) -> None:
         self._prepare()
         for value in {id(value): value for value in values.values()}.values():
-            orders = self._orders(
-                "assign", name, pack=lambda lender: lender.pack({f"the value for {name}": value})
-            )
+            orders = self._orders("assign", name, values={f"the value for {name}": value})
             takes = {rank for rank in values if values[rank] is value}
             self._ask_each({rank: (*order, rank in takes) for rank, order in orders.items()})
 

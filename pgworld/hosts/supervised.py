@@ -30,6 +30,7 @@ class SupervisedHost(RemoteHost):
         self._busy: set[int] = set()
         self._arrived: dict[int, bytes | BaseException] = {}
         self._gone: dict[int, BaseException] = {}
+        self._reported: set[int] = set()
         self._troubled = False
         self._output: collections.deque[tuple[int, str, str]] = collections.deque()
         self._unfinished_lines: dict[tuple[int, str], str] = {}
@@ -85,7 +86,9 @@ class SupervisedHost(RemoteHost):
                 give_up = 0 if isinstance(cause, KeyboardInterrupt) else give_up
                 cause = interrupt
         self._pass_output(sink, all_of_it=True)
-        return self._arrived | {rank: self._gone[rank] for rank in orders if rank in self._gone}, cause
+        gone = {rank: self._gone[rank] for rank in orders if rank in self._gone}
+        self._reported |= gone.keys()
+        return self._arrived | gone, cause
 
     def _pause(self, sink: Sink | None) -> None:
         self._news.wait(_TICK)

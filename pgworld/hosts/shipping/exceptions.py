@@ -1,6 +1,7 @@
 """Pickles an exception with its type, attributes, causes and traceback."""
 
 import ast
+import builtins
 import contextlib
 import pickle
 import traceback
@@ -8,15 +9,15 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-Place = tuple[str, str, int, int | None, int | None, int | None]
-"""A frame's file, function, first and last line, and first and last column."""
+Place = tuple[str, str, int, int, int | None, int | None, int | None]
+"""A frame's file, its function's name and line, and its first and last line and column."""
 _UNDEFINED = "<undefined>"
 
 
 def reduce(error: BaseException, can_pickle: Callable[[Any], bool]) -> Any:
     """Unpickling calls `type(error)(*error.args)`, which many classes do not expect, so this does not."""
     kind = next(kind for kind in type(error).__mro__ if can_pickle(kind))
-    builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    builtin = next(base for base in kind.__mro__ if is_builtin(base))
     _, arguments, *rest = builtin.__reduce__(error)  # type: ignore[call-arg, arg-type]
     attributes = vars(error) | (rest[0] if rest else {})
     if not isinstance(error, BaseExceptionGroup):
@@ -28,10 +29,16 @@ def reduce(error: BaseException, can_pickle: Callable[[Any], bool]) -> Any:
     return _make, (kind, builtin, arguments), (attributes, links, places_of(error)), None, None, _finish
 
 
+def is_builtin(kind: type) -> bool:
+    """Some classes only claim to be, such as those of `pytest.skip` and `pytest.fail`."""
+    return getattr(builtins, kind.__name__, None) is kind
+
+
 def places_of(error: BaseException) -> list[Place]:
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     return [
-        (frame.filename, frame.name, frame.lineno or 1, frame.end_lineno, frame.colno, frame.end_colno)
-        for frame in traceback.extract_tb(error.__traceback__)
+        (at.filename, at.name, code.co_firstlineno, at.lineno or 1, at.end_lineno, at.colno, at.end_colno)
+        for code, at in zip(codes, traceback.extract_tb(error.__traceback__, len(codes)))
     ]
 
 
@@ -55,16 +62,20 @@ def _finish(error: BaseException, state: Any) -> None:
 def make_traceback(places: list[Place]) -> TracebackType | None:
     """Real frames at these places, so that Python, IPython and pytest show them as they would any others."""
     entry = None
-    for file, function, line, last_line, column, last_column in reversed(places):
+    for file, function, defined_at, line, last_line, column, last_column in reversed(places):
         span = {
             "lineno": line,
             "end_lineno": last_line or line,
             "col_offset": -1 if column is None else column,
             "end_col_offset": -1 if column is None or last_column is None else last_column,
         }
-        code = compile(ast.Expression(ast.Name(_UNDEFINED, ast.Load(), **span)), file, "eval")
+        tree: Any = ast.parse("lambda: 0", mode="eval")
+        tree.body.lineno = tree.body.end_lineno = defined_at
+        tree.body.body = ast.Name(_UNDEFINED, ast.Load(), **span)
+        stand_in = eval(compile(tree, file, "eval"), {"__file__": file})
+        stand_in.__code__ = stand_in.__code__.replace(co_name=function, co_qualname=function)
         try:
-            eval(code.replace(co_name=function, co_qualname=function), {"__file__": file})
+            stand_in()
         except NameError as error:
             made: Any = error.__traceback__
             entry = TracebackType(entry, made.tb_next.tb_frame, made.tb_next.tb_lasti, line)

@@ -70,6 +70,8 @@ class _Packer(Pickler):
             return recipe
         if isinstance(value, type):
             self.classes[id(value)] = value
+            if self._lender.in_process:  # Unpickling it here would overwrite its methods.
+                return scopes.callers_class, (id(value),)
         elif isinstance(value, types.FunctionType):
             make, (code, identity, *rest), (attributes, slots), *finish = recipe
             key = self._lender.key_of(value.__globals__)
@@ -85,6 +87,7 @@ class _Packer(Pickler):
             and name not in cloudpickle.list_registry_pickle_by_value()
             and self._lender.must_send(module)
         ):
+            self._parcel.sent_modules.add(module.__name__)
             cloudpickle.register_pickle_by_value(module)
             self._registrations.callback(cloudpickle.unregister_pickle_by_value, module)
 
@@ -100,7 +103,10 @@ class _Later:
 class Lender:
     """Remembers what some ranks have been sent. `ranks_can_import` is given a module's name."""
 
-    def __init__(self, namespace: dict[str, Any] | None, ranks_can_import: Callable[[str], bool]) -> None:
+    def __init__(
+        self, namespace: dict[str, Any] | None, ranks_can_import: Callable[[str], bool], in_process: bool
+    ) -> None:
+        self.in_process = in_process
         self._scopes: dict[Hashable, dict[str, Any]] = {NAMESPACE: {} if namespace is None else namespace}
         self._ranks_can_import = functools.cache(ranks_can_import)
         self._loans: dict[Variable, _Loan] = {}

@@ -34,10 +34,30 @@ class Pickler(cloudpickle.Pickler):
             return self._stand_ins[id(value)]
         if isinstance(value, BaseException):
             return exceptions.reduce(value, lambda part: part is value or _can_pickle(part, self._stand_ins))
+        is_error = isinstance(value, type) and issubclass(value, BaseException)
+        if is_error and value.__module__ == "builtins" and not exceptions.is_builtin(value):
+            return _counterpart, (value.__bases__[0], "builtins", value.__qualname__, pickle.dumps(Exception))
         if isinstance(value, types.CodeType):
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would leave out the file's name.
         recipe = tensors.reduce(value)
         return super().reducer_override(value) if recipe is NotImplemented else recipe
+
+
+class PeerPickler(Pickler):
+    """For processes that run the same script, and so each have their own version of its classes."""
+
+    def reducer_override(self, value: Any) -> Any:
+        recipe = super().reducer_override(value)
+        if not isinstance(value, type) or recipe is NotImplemented or len(recipe) < 6:
+            return recipe
+        copy = Pickler().dumps(value) if _can_pickle(value, {}) else b""
+        return _counterpart, (value.__bases__[0], value.__module__, value.__qualname__, copy)
+
+
+def _counterpart(base: type, module: str, name: str, copy: bytes) -> type:
+    kinds = reversed(type.__subclasses__(base))
+    found = next((kind for kind in kinds if (kind.__module__, kind.__qualname__) == (module, name)), None)
+    return found or pickle.loads(copy)
 
 
 def _can_pickle(value: Any, stand_ins: Mapping[int, Any]) -> bool:

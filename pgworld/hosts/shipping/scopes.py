@@ -8,6 +8,7 @@ import sys
 import types
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pgworld.errors import UsageError
@@ -32,6 +33,8 @@ class Parcel:
     sources: dict[str, list[str]] = field(default_factory=dict)
     modules: set[str] = field(default_factory=set)
     """Submodules that the code reaches as attributes."""
+    sent_modules: set[str] = field(default_factory=set)
+    """Those whose contents travel by value, since the rank cannot import them."""
 
 
 def importable(name: str) -> bool:
@@ -39,14 +42,13 @@ def importable(name: str) -> bool:
     path, parts = None, name.split(".")
     for count in range(1, len(parts) + 1):
         prefix = ".".join(parts[:count])
-        spec = next(filter(None, (finder.find_spec(prefix, path) for finder in sys.meta_path)), None)
+        try:
+            spec = next(filter(None, (finder.find_spec(prefix, path) for finder in sys.meta_path)), None)
+        except KeyError:  # A namespace package inside one that has not been imported.
+            return importlib.util.find_spec(name) is not None
         if spec is None:
             return False
-        if count < len(parts):
-            # Listing a nested namespace package's folders needs its parent imported.
-            path = list(
-                getattr(spec.submodule_search_locations, "_path", spec.submodule_search_locations or ())
-            )
+        path = list(spec.submodule_search_locations or ())
     return True
 
 
@@ -64,18 +66,24 @@ class Scopes:
         self.stand_ins: dict[int, Any] = {}
         """How to name the caller's classes to the caller. Sending them back would overwrite their methods."""
 
+    def close(self) -> None:
+        """An engine lives on, and must not keep the world's tensors."""
+        for holder in (self._scopes, self._lent, self._kept, self._classes):
+            holder.clear()
+        self.namespace = {}
+
     def open(self, parcel: Parcel) -> Any:
         for file, lines in parcel.sources.items():
             linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
         importlib.invalidate_caches()
-        for name in parcel.modules:
-            importlib.import_module(name)
         own = self.own()
         for token in parcel.forgotten:
             self._kept.pop(token, None)
         for variable, data in parcel.loans:
             self._borrow(variable, data, own)
         self.namespace.update((name, value) for name, value in self._lent.items() if name not in own)
+        for name in parcel.modules:
+            importlib.import_module(name)
         return self._load(parcel.payload)
 
     def _borrow(self, variable: Variable, data: bytes | UsageError | None, own: set[str]) -> None:
@@ -128,20 +136,19 @@ class Scopes:
                     return UsageError(*refusal.args).with_traceback(error.__traceback__)
         return error
 
-    def publish(self, patches: Patches) -> None:
+    def publish(self, modules: set[str], patches: Patches) -> None:
         """Let plain pickle find what was sent by value, as `torch.save` and `all_gather_object` need."""
-        for name in {scope.get("__name__") for scope in self._scopes.values()} | {
-            kind.__module__ for kind in self._classes.values()
-        }:
-            while name and (name == "__main__" or not (name in sys.modules or importable(name))):
-                if name not in sys.modules:
-                    sys.modules[name] = types.ModuleType(name)
-                    patches.on_undo(lambda name=name: sys.modules.pop(name, None))  # type: ignore[misc]
-                if "__getattr__" not in vars(sys.modules[name]):
-                    patches.set(
-                        sys.modules[name], "__getattr__", lambda n, module=name: self._find(module, n)
-                    )
-                name = name.rpartition(".")[0]
+        for name in modules | {"__main__"}:
+            if package := name.rpartition(".")[0]:
+                try:
+                    importlib.import_module(package)
+                except ImportError:
+                    self.publish({package}, patches)
+            if name not in sys.modules:
+                sys.modules[name] = types.ModuleType(name)
+                patches.on_undo(partial(sys.modules.pop, name, None))
+            if "__getattr__" not in vars(sys.modules[name]):
+                patches.set(sys.modules[name], "__getattr__", partial(self._find, name))
 
     def _find(self, module: str, name: str) -> Any:
         scopes = [scope for scope in self._scopes.values() if scope.get("__name__") == module]

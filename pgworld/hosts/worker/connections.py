@@ -171,7 +171,8 @@ class Connections:
         for name, actual in (("world_size", self._options.world_size), ("rank", self._rank)):
             if given.get(name) not in (None, -1, actual):
                 raise UsageError(
-                    f"init_process_group was given {name}={given[name]!r}, but here it is {actual}. Leave it out."
+                    f"init_process_group was given {name}={given[name]!r}, but here it is {actual}. "
+                    "Leave it out, or take it from the environment."
                 )
         if _world.default_pg is not None and self._initialised_itself:
             raise ValueError("trying to initialize the default process group twice!")

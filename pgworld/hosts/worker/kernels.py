@@ -1,101 +1,163 @@
 """Shows the ledger each call on its way to torch's own kernel, and each wait for one."""
 
+import contextlib
 import sys
 import time
-import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pgworld.collectives import operators, work
 from pgworld.collectives.call import Call
 from pgworld.errors import Error
-from pgworld.hosts.worker.connections import Connection, Connections
+from pgworld.hosts.worker.connections import Connections
 from pgworld.hosts.worker.ledger import Entry, Ledger
+from pgworld.hosts.worker.notices import Label
 from pgworld.isolation.compiling import never_compile
 from pgworld.patching import Patches, find
 from pgworld.source import find_site
 
+_KEY = torch._C.DispatchKey.BackendSelect
 _MOST_HANDLES = 8192
+
+
+@dataclass(slots=True)
+class _Pending:
+    call: Call
+    entry: Entry
+    label: Label
+    handle: Any
+    """Only of a message, which Gloo silently cancels if its handle is dropped."""
+    finish: Callable[[], None] | None
 
 
 class Kernels:
     def __init__(self, connections: Connections, ledger: Ledger) -> None:
         self._connections, self._ledger = connections, ledger
-        self._handles: dict[int, tuple[Call, Entry, Connection]] = {}
+        self._pending: dict[int, _Pending] = {}
         """By the address of a `Work`. Holding the object would hold its tensors, if only C++ waits for it."""
         self.broken = False
         """A wait has failed, which on Gloo ends the group even if the program catches the error."""
 
     def install(self, patches: Patches) -> None:
+        # Overriding the backends' own kernels would mean calling them with the GIL held, which deadlocks
+        # against Gloo's threads. This key lies just above them, and beneath the dispatch modes.
         library = torch.library.Library("c10d", "IMPL")
         patches.on_undo(library._destroy)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name, build in operators._BUILDERS.items():
-                if name in operators._SINCE_2_16 and not hasattr(torch.ops.c10d, name):
-                    continue
-                operator = find(f"torch:ops.c10d.{name}.default")
-                for key in operators._DEVICES:
-                    if operator.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, key)):
-                        library.impl(name, self._kernel(operator, key, build), key, allow_override=True)
+        for name, build in operators._BUILDERS.items():
+            if name not in operators._SINCE_2_16 or hasattr(torch.ops.c10d, name):
+                kernel = self._kernel(find(f"torch:ops.c10d.{name}.default"), build)
+                library.impl(name, kernel, _KEY.name, with_keyset=True)
         patches.wrap("torch.distributed:Work.wait", self._wait)
         patches.wrap("torch._C:Future.wait", wait_for_future)
+        patches.on_undo(self.start_over)
 
-    def _kernel(self, operator: Any, key: str, build: operators.Build) -> Callable[..., Any]:
+    def start_over(self) -> None:
+        self._pending.clear()
+        self.broken = False
+
+    def _kernel(self, operator: Any, build: operators.Build) -> Callable[..., Any]:
         group_at = [argument.name for argument in operator._schema.arguments].index("process_group")
         returns = len(operator._schema.returns)
-        device, by_handle, ledger = operators._DEVICES[key], self._connections.by_handle, self._ledger
-        torchs_own = torch.library.get_kernel(operator, key).call_boxed
-        keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+        by_handle, ledger = self._connections.by_handle, self._ledger
 
-        def kernel(*arguments: Any) -> Any:
+        torchs_own = operator._handle.redispatch_boxed
+
+        def kernel(keys: Any, *arguments: Any) -> Any:
+            keys, device = _beneath(keys.raw_repr())
             connection = by_handle.get(dist.ProcessGroup.unbox(arguments[group_at]))
-            if connection is None:
+            if connection is None or device is None:
                 return torchs_own(keys, *arguments)
             if connection.live is None:
                 raise Error(f"{connection.label.title} has lost a member; make it again with new_group")
             call = build(connection.member, device, *arguments)
             call.site = find_site(sys._getframe(1))
             entry = ledger.issue(call, connection.label)
+            outputs, finish = arguments[0], None
+            if device == "cpu" and not all(map(Tensor.is_contiguous, call.tensors())):
+                arguments, finish = _through_copies(arguments, call.writes)
             if not ledger.options.trace_data:
                 call.inputs = call.outputs = []
             if connection.replacement is not None:
                 arguments = (*arguments[:group_at], connection.replacement, *arguments[group_at + 1 :])
             if not returns:  # monitored_barrier, which waits here.
-                with ledger.waiting_for(None):
-                    return self._or_broken(torchs_own, keys, *arguments)
+                return self._block(None, torchs_own, keys, *arguments)
             result = torchs_own(keys, *arguments)
-            if (boxed := result[1] if returns == 2 else result) is not None:
-                if len(self._handles) >= _MOST_HANDLES:
-                    del self._handles[next(iter(self._handles))]
-                self._handles[_address(dist.Work.unbox(boxed))] = call, entry, connection
-            return result
+            boxed = result[1] if returns == 2 else result
+            if boxed is None:
+                ledger.enqueued.append(entry)
+            else:
+                self._expect(dist.Work.unbox(boxed), _Pending(call, entry, connection.label, None, finish))
+            return (outputs, boxed) if returns == 2 else boxed
 
         never_compile(kernel)
         return kernel
 
+    def _expect(self, handle: Any, pending: _Pending) -> None:
+        if pending.call.point_to_point:
+            pending.handle = handle
+        elif finish := pending.finish:
+            # This runs before any wait returns, be that in C++. Some operations have no future.
+            with contextlib.suppress(RuntimeError):
+                handle.get_future().add_done_callback(lambda _: finish())
+                pending.finish = None
+        if pending.handle is None and len(self._pending) >= _MOST_HANDLES:
+            self._pending = {key: other for key, other in self._pending.items() if other.handle is not None}
+        self._pending[_address(handle)] = pending
+
     def _wait(self, original: Callable[..., bool], handle: Any, *args: Any, **kwargs: Any) -> bool:
-        known = self._handles.pop(_address(handle), None)
-        if known is None:
+        pending = self._pending.pop(_address(handle), None)
+        if pending is None:
             return original(handle, *args, **kwargs)
-        (call, entry, connection), ledger = known, self._ledger
+        call, ledger = pending.call, self._ledger
         call.busy_before_wait = time.perf_counter() - ledger.clock_origin
-        with ledger.waiting_for(None if any(args) or any(kwargs.values()) else entry):
-            done = self._or_broken(original, handle, *args, **kwargs)
+        has_timeout = any(args) or any(kwargs.values())
+        done = self._block(None if has_timeout else pending.entry, original, handle, *args, **kwargs)
+        if pending.finish:
+            pending.finish()
         if call.op == "recv" and call.peer is None:
-            ledger.received_from(call, connection.label, handle._source_rank())
+            ledger.received_from(call, pending.label, handle._source_rank())
+        if call.signature.device == "cuda":
+            ledger.enqueued.append(pending.entry)
         ledger.settle(call)
         return done
 
-    def _or_broken(self, wait: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _block(self, entry: Entry | None, wait: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            return wait(*args, **kwargs)
+            return self._ledger.wait(entry, partial(wait, *args, **kwargs))
         except RuntimeError:
             self.broken = True
             raise
+
+
+@cache
+def _beneath(raw_keys: int) -> tuple[Any, str | None]:
+    """The dispatch keys that lead on to the backend, and the kind of device that they stand for."""
+    keys = torch._C.DispatchKeySet.from_raw_repr(raw_keys) & torch._C._dispatch_keyset_full_after(_KEY)
+    return keys, operators._DEVICES.get(keys.highestPriorityTypeId().name)
+
+
+def _through_copies(arguments: tuple[Any, ...], writes: bool) -> tuple[Any, Callable[[], None] | None]:
+    """Gloo ignores strides, and so would move the wrong elements. An operator's outputs come first."""
+    with work.unseen():
+        staged = tree_map_only(Tensor, Tensor.contiguous, arguments)
+    pairs = [
+        pair for pair in zip(tree_leaves(arguments[0]), tree_leaves(staged[0])) if pair[0] is not pair[1]
+    ]
+
+    def copy_back() -> None:
+        with work.unseen():
+            for tensor, copy in pairs:
+                tensor.copy_(copy)
+        pairs.clear()
+
+    return staged, copy_back if writes and pairs else None
 
 
 def wait_for_future(original: Callable[[Any], Any], future: Any) -> Any:

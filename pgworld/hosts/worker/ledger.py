@@ -10,7 +10,6 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 from pgworld.collectives import checks, recording
@@ -61,6 +60,8 @@ class Ledger:
         """The latest calls that the rank has not seen complete."""
         self.waiting: dict[int, Entry | None] = {}
         """By thread: what it waits for, or None if the program gave that wait a timeout."""
+        self.enqueued: collections.deque[Entry] = collections.deque(maxlen=_MOST_RECENT)
+        """The latest calls for which a GPU's stream waits in the thread's place."""
         self.recorders: list[list[Call]] = []
         self._trace: collections.deque[tuple[Call, bytes]] = collections.deque(maxlen=options.trace_limit)
         self._lines: dict[Any, tuple[bytes, Site]] = {}
@@ -70,6 +71,7 @@ class Ledger:
         self.epoch = epoch
         self.turns.clear()
         self.entries.clear()
+        self.enqueued.clear()
 
     def issue(self, call: Call, label: Label) -> Entry:
         member = call.member
@@ -148,24 +150,26 @@ class Ledger:
         ranks, channel = call.members or (), f"new:{series}"
         self.turns[channel] = turn = self.turns.get(channel, 0) + 1
         entry = Entry(Notice.write(call, label), 0, channel, turn)
+
+        def await_members() -> None:
+            for lines in self._watch(entry):
+                claims = list(map(notices.read, lines))
+                if any(claim.members != ranks for claim in claims):
+                    self._end_with(entry, len(label.ranks))
+                if call.rank not in ranks or {claim.rank for claim in claims}.issuperset(ranks):
+                    return
+
         # Each rank making a group of only itself works on real backends, whatever the others name.
         if ranks != (call.rank,):
             self._board.post(self._key(channel, turn), entry.line)
-            with self.waiting_for(entry):
-                for lines in self._watch(entry):
-                    claims = list(map(notices.read, lines))
-                    if any(claim.members != ranks for claim in claims):
-                        self._end_with(entry, len(label.ranks))
-                    if call.rank not in ranks or {claim.rank for claim in claims}.issuperset(ranks):
-                        break
+            self.wait(entry, await_members)
         return f"{self._key(series, turn)}.{ranks[0]}"
 
-    @contextmanager
-    def waiting_for(self, entry: Entry | None) -> Iterator[None]:
+    def wait(self, entry: Entry | None, block: Callable[[], Any]) -> Any:
         thread, began = threading.get_ident(), time.perf_counter()
-        self.waiting[thread] = entry
         try:
-            yield
+            self.waiting[thread] = entry
+            return block()
         finally:
             self.waiting.pop(thread, None)
             self.clock_origin += time.perf_counter() - began
@@ -178,7 +182,7 @@ class Ledger:
         call.inputs = call.outputs = []
 
     def take_trace(self) -> tuple[list[tuple[Any, ...]], int]:
-        """The calls since this was last asked, for `records.py`, and how many there were in all."""
+        """The calls since this was last asked, for the trace, and how many there were in all."""
         with self._lock:
             calls, count = list(self._trace), self.issued
             self._trace.clear()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +11,7 @@ from pgworld.collectives.groups import Round
 from pgworld.hosts.worker import notices
 from pgworld.hosts.worker.ledger import Entry, channel_of
 from pgworld.rank_sets import format_ranks
+from pgworld.source import Site
 
 
 @dataclass
@@ -21,6 +23,8 @@ class Standing:
     """For each thread that waits for a call, the calls that it may be."""
     can_go_on: bool = False
     """Some thread is not waiting for a call."""
+    site: Site | None = None
+    """Where the rank is, if it has not communicated for a while."""
 
 
 Standings = Mapping[int, Standing]
@@ -64,16 +68,24 @@ def is_deadlock(standings: Standings) -> bool:
 
 def as_exchange(standings: Standings) -> Any:
     """The ranks as `collectives.deadlocks` looks at them, so that its reports read the same on every host."""
-    strands, rounds = [], {}  # type: ignore[var-annotated]
+    strands: list[Any] = []
+    rounds: dict[Any, Round] = {}
+    scheduler = SimpleNamespace(strands=strands, busy=strands, progress=0)
+    never_polled = {"scheduler": scheduler, "last_poll": (None, 0.0, None)}
     for rank, standing in standings.items():
         stuck = [] if standing.finished else list(filter(None, stuck_in(standing, standings)))
         subjects: Sequence[Any] = [_waiting_call(entry, standings, rounds) for entry in stuck]
-        for subject in subjects or ([] if standing.finished else ["is running"]):
-            strands.append(
-                SimpleNamespace(owner=SimpleNamespace(rank=rank), subject=subject, frame=lambda: None)
-            )
-    scheduler = SimpleNamespace(strands=strands, busy=strands)
+        owner, frame = SimpleNamespace(rank=rank), partial(_frame_at, standing.site)
+        otherwise = (
+            "waits for its data to arrive" if standing.waits and not standing.can_go_on else "is running"
+        )
+        for subject in subjects or ([] if standing.finished else [otherwise]):
+            strands.append(SimpleNamespace(owner=owner, subject=subject, frame=frame, **never_polled))
     return SimpleNamespace(disputes=[], groups={}, endpoints=standings, scheduler=scheduler)
+
+
+def _frame_at(site: Site | None) -> Any:
+    return site and site.code and SimpleNamespace(f_code=site.code, f_lineno=site.line, f_back=None)
 
 
 def _waiting_call(entry: Entry, standings: Standings, rounds: dict[Any, Round]) -> Call:

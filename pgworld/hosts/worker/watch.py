@@ -4,6 +4,7 @@ Ranks agree through their store, with no supervisor, so this works the same unde
 """
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import select
@@ -18,11 +19,12 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from pgworld.collectives import deadlocks, reports
-from pgworld.hosts.worker import kernels, standing
+from pgworld.hosts.worker import standing
 from pgworld.hosts.worker.ledger import Entry, Ledger
+from pgworld.hosts.worker.lookout import Lookout
 from pgworld.hosts.worker.standing import Standing, Verdict
 from pgworld.scheduler import Unwind
-from pgworld.source import Origin, format_stack, origin_of
+from pgworld.scheduler.supervisor import NOTICE_SECONDS
 
 STOP_SIGNAL = signal.SIGURG
 """Ends the run. A process that is not in one ignores it."""
@@ -31,15 +33,13 @@ _GRACE = 0.75
 """How long ranks may go on after one has raised, so that their own errors and variables are seen."""
 _UNWIND_AGAIN = 0.5
 _TICKS_IF_SURE, _TICKS_IF_INFERRED = 1, 8
-_FIRST_NOTICE = 30.0
-_NATIVE_WAITS = ("_engine_run_backward", "wait_all", "call")
-_IDLE_IN = ("threading.py", os.path.join("futures", "thread.py"))
+_TICKS_BETWEEN_SITES = 100
 
 
 class Watch:
     def __init__(self, rank: int, size: int, store: Any, ledger: Ledger, cut: Callable[[], None]) -> None:
         self._rank, self._size, self._store, self._ledger, self._cut = rank, size, store, ledger, cut
-        self._bystanders = set(sys._current_frames()) - {threading.get_ident()}
+        self._lookout = Lookout(ledger)
         self.armed = False
         """The program is running, and so may be unwound."""
         self.unwound = False
@@ -72,7 +72,12 @@ class Watch:
             signal.set_wakeup_fd(wakeup)
             signal.signal(STOP_SIGNAL, handler)
             with contextlib.suppress(dist.DistError):
-                self._publish(Standing(self._ledger.run, True, self._ledger.turns))
+                self._publish(Standing(self._ledger.run, True, self._ledger.turns.copy()))
+
+    def arm(self) -> None:
+        self.armed = True
+        if self.unwound:
+            raise Unwind
 
     def stop(self, verdict: Verdict) -> None:
         """The first verdict stands."""
@@ -132,15 +137,9 @@ class Watch:
         self._unwind(over)
 
     def _unwind(self, over: threading.Event) -> None:
-        main = threading.main_thread().ident or 0
-        waits = [entry for entry in self._ledger.waiting.copy().values() if entry]
-        calls = [standing.notices.read(entry.line).call(entry.sequence_number) for entry in waits]
-        self.stack = format_stack(sys._current_frames().get(main)) + "".join(
-            f"  in {reports.describe(call)}, {reports.position(call)}\n" for call in calls
-        )
-        self.unwound = True
+        self.stack, self.unwound = self._lookout.stack(), True
         while not over.is_set():
-            signal.pthread_kill(main, STOP_SIGNAL)
+            signal.pthread_kill(self._lookout.main, STOP_SIGNAL)
             self._cut()
             over.wait(_UNWIND_AGAIN)
 
@@ -159,20 +158,21 @@ class Watch:
 
     def _looks(self) -> Iterator[bool]:
         """One look for each tick. Yields whether this rank waits for one that has finished."""
-        ledger, last, published, suspect = self._ledger, None, None, None
-        ticks, spent, notice_at = 0, 0.0, _FIRST_NOTICE
+        last, published, suspect, site = None, None, None, None
+        ticks, spent, notice_at = 0, 0.0, NOTICE_SECONDS
         while True:
-            own, sure = self._own_standing()
-            # Where the wait is only inferred, none of the process's threads but this one may be working.
-            spent, before = time.process_time() - time.thread_time(), spent
+            own, sure = self._lookout.standing()
+            spent, before = self._lookout.seconds_worked(), spent
             still = own == last and (sure or spent - before < _TICK / 20)
             ticks, last = ticks + 1 if still else 0, own
             blocked = bool(own.waits) and ticks >= (_TICKS_IF_SURE if sure else _TICKS_IF_INFERRED)
-            shown = own if blocked else Standing(ledger.run, False, own.turns)
+            if ticks % _TICKS_BETWEEN_SITES == 0:
+                site = self._lookout.site() if ticks else None
+            shown = dataclasses.replace(own, waits=own.waits if blocked else [], site=site)
             if shown != published:
                 self._publish(published := shown)
             if not blocked:
-                suspect, notice_at = None, _FIRST_NOTICE
+                suspect, notice_at = None, NOTICE_SECONDS
             if not blocked or ticks % (2 + self._size // 8):
                 yield False
                 continue
@@ -180,54 +180,15 @@ class Watch:
             if standing.is_deadlock(standings) and standings == suspect:
                 self.stop(Verdict("deadlock", standings))
             suspect = standings
-            if ticks * _TICK > notice_at:
+            stuck = list(filter(None, standing.stuck_in(own, standings)))
+            if ticks * _TICK > notice_at and (stuck or sure):
                 self._notice(standings, notice_at)
                 notice_at *= 2
-            stuck = filter(None, standing.stuck_in(own, standings))
             yield any(
                 standings[rank].finished for entry in stuck for rank in standing.absent(entry, standings)
             )
-
-    def _own_standing(self) -> tuple[Standing, bool]:
-        """And whether its waits are known rather than inferred."""
-        ledger, sure = self._ledger, True
-        own, waiting = Standing(ledger.run, False, ledger.turns.copy()), ledger.waiting.copy()
-        daemons = {thread.ident for thread in threading.enumerate() if thread.daemon}
-        for thread, frame in sys._current_frames().items():
-            if entry := waiting.get(thread):
-                own.waits.append([entry])
-            elif thread in self._bystanders or thread == threading.get_ident():
-                continue
-            elif thread not in waiting and _may_wait_natively(frame) and (entries := ledger.entries.copy()):
-                own.waits.append(list(entries.values()))
-                sure = False
-            elif not _is_idle(frame, thread in daemons):
-                own.can_go_on = True
-        return own, sure
 
     def _notice(self, standings: dict[int, Standing], seconds: float) -> None:
         if self._rank == min(rank for rank, its in standings.items() if its.waits or rank == self._rank):
             rows = reports.table(deadlocks.activity(standing.as_exchange(standings)))
             print(f"pgworld: still waiting after {seconds:.0f} s, because:", *rows, sep="\n", file=sys.stderr)
-
-
-def _may_wait_natively(frame: FrameType) -> bool:
-    """DDP, futures and functional collectives wait in C++, where only the last Python frame gives them away."""
-    code = frame.f_code
-    if origin_of(code.co_filename) != Origin.FRAMEWORK:
-        return code is kernels.wait_for_future.__code__
-    folder, file = os.path.split(code.co_filename)
-    in_distributed = file in ("_ops.py", "distributed.py") or folder.endswith(("distributed", "tensor"))
-    return in_distributed or code.co_name in _NATIVE_WAITS
-
-
-def _is_idle(frame: FrameType, daemon: bool) -> bool:
-    """Whether the thread only waits for another of the process's threads."""
-    if not frame.f_code.co_filename.endswith(_IDLE_IN):
-        return False
-    caller = frame
-    while caller.f_back and caller.f_code.co_filename.endswith((*_IDLE_IN, "queue.py")):
-        caller = caller.f_back
-    # A library's housekeeping, such as tqdm's monitor, wakes now and then but never communicates.
-    housekeeping = daemon and origin_of(caller.f_code.co_filename) == Origin.INSTALLED
-    return housekeeping or frame.f_locals.get("timeout") in (None, -1)

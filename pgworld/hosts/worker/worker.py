@@ -1,16 +1,22 @@
 """A rank that has a process to itself. Its host gives it orders, each of which is a method's name."""
 
+import atexit
 import contextlib
+import gc
+import io
 import os
 import pickle
+import random
 import sys
+import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -19,11 +25,13 @@ from pgworld.collectives.backend import load_backend
 from pgworld.errors import BackendUnavailableError, UsageError
 from pgworld.hosts import meeting
 from pgworld.hosts.shipping import exceptions
-from pgworld.hosts.shipping.pickling import Pickler, Remote, refusal
+from pgworld.hosts.shipping.pickling import PeerPickler, Pickler, Remote, refusal
 from pgworld.hosts.shipping.scopes import Parcel, Scopes, importable
+from pgworld.hosts.worker import models
 from pgworld.hosts.worker.connections import Connections
 from pgworld.hosts.worker.kernels import Kernels
 from pgworld.hosts.worker.ledger import Ledger
+from pgworld.hosts.worker.lookout import threads_at_work
 from pgworld.hosts.worker.notices import FolderBoard, StoreBoard
 from pgworld.hosts.worker.standing import Verdict
 from pgworld.hosts.worker.watch import Watch
@@ -33,8 +41,12 @@ from pgworld.options import Options
 from pgworld.patching import Patches
 from pgworld.per_rank import safe_repr
 from pgworld.scheduler import Unwind
+from pgworld.source import without_own_frames
 
 _RETURN_ADVICE = "It cannot leave the rank's process; take from it what you need, such as a state_dict()."
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_SLOW_IMPORTS = {"pytest", "pgworld.pytest_plugin.stand_ins", "unittest.mock", "hypothesis"}
+_SLOW_IN_TORCH = {"torch._dynamo", "torch.distributed.tensor", "torch.distributed.fsdp"}
 
 
 @dataclass
@@ -61,6 +73,7 @@ class Report:
     stack: str = ""
     verdict: Verdict | None = None
     broken: bool = False
+    worked: float | None = None
     calls: list[tuple[Any, ...]] = field(default_factory=list)
     call_count: int = 0
 
@@ -91,23 +104,37 @@ class Worker:
             self._kernels = Kernels(self._connections, self._ledger)
             self._kernels.install(self._patches)
             self._connections.install(self._patches)
-            self._patches.set(recording, "current_state", partial(SimpleNamespace, endpoint=self._ledger))
+            self._patches.set(recording, "process_endpoint", self._ledger)
             self._scopes = Scopes(starting_names(rank, options.world_size))
+            undo.callback(self._scopes.close)
             self._seeded = False
             self._undo = undo.pop_all()
 
     def close(self) -> None:
         self._undo.close()
 
+    def wind_up(self) -> None:
+        """What a process does at its end, short of tearing down the interpreter, which is slow with torch."""
+        for end_pool in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
+            end_pool()
+        while threads_at_work():
+            time.sleep(0.005)
+        atexit._run_exitfuncs()
+        for file in [each for each in gc.get_objects() if type(each) in _FILES] + [sys.stdout, sys.stderr]:
+            with contextlib.suppress(OSError, ValueError):
+                file.flush()
+
     def inventory(self) -> Any:
         self._connections.cut()
-        return self._connections.inventory()
+        return self._connections.inventory(), models.stages() if self._ledger.run else []
 
     def connect(self, epoch: int, inventories: dict[int, Any]) -> None:
         self._ledger.start_over(epoch)
         self._watch.start_over()
-        self._kernels.broken = False
-        self._connections.reconnect(inventories)
+        self._kernels.start_over()
+        self._connections.reconnect({rank: groups for rank, (groups, _) in inventories.items()})
+        if self._ledger.run:
+            models.repair(stage for _, stages in inventories.values() for stage in stages)
 
     def run(self, number: int, ranks: Sequence[int], parcel: Parcel | Callable[[], Any]) -> Report:
         """A parcel holds code, or else a function, the names of its keywords, and all of its arguments."""
@@ -121,19 +148,22 @@ class Worker:
         with watch.watching(ranks, self.options.timeout):
             try:
                 try:
-                    watch.armed = True
                     self._perform(parcel, report)
                 finally:
                     watch.armed = False
             except BaseException as error:
+                places = [place for place in exceptions.places_of(error) if place[0] != contextlib.__file__]
                 # A library may have turned the Unwind into an exception of its own.
                 if isinstance(error, Unwind) or watch.unwound:
-                    places = exceptions.places_of(error)
-                    report.unwound_at = [place for place in places if place[0] != contextlib.__file__]
+                    report.unwound_at = places
                 else:
                     watch.stop(Verdict("failure"))
                     report.error = self._dumps(self._scopes.explain(error))
-        report.verdict, report.stack = watch.verdict(), watch.stack
+                # A peer's cut may get here before this rank's own watch does.
+                report.stack = watch.stack or "".join(
+                    traceback.format_tb(without_own_frames(error.__traceback__))
+                )
+        report.verdict = watch.verdict()
         report.broken = self._kernels.broken or watch.unwound
         report.calls, report.call_count = ledger.take_trace()
         return report
@@ -145,7 +175,9 @@ class Worker:
             seed_rank(self.options.seed, self.rank)
         self._connections.provide_default_group()
         self._ledger.clock_origin = time.perf_counter()
+        self._watch.arm()  # Only now, as the caller counts on the rank having taken all that it was sent.
         result = task()
+        report.worked = time.perf_counter() - self._ledger.clock_origin
         if is_code and result is not None:
             with contextlib.suppress(Exception):
                 report.shown_as = Remote(safe_repr(result))
@@ -164,11 +196,12 @@ class Worker:
 
     def _open(self, parcel: Parcel) -> list[Any]:
         contents = self._scopes.open(parcel)
-        self._scopes.publish(self._patches)
+        self._scopes.publish(parcel.sent_modules, self._patches)
         return contents
 
     def _dumps(self, value: Any) -> bytes:
-        return Pickler(self._scopes.stand_ins).dumps(value)
+        pickler = PeerPickler() if self.options.host == "torchrun" else Pickler(self._scopes.stand_ins)
+        return pickler.dumps(value)
 
     def _send(self, value: Any, label: str) -> bytes:
         try:
@@ -198,7 +231,10 @@ class Worker:
         return importable(module)
 
     def slow_imports(self) -> set[str]:
-        return {"torch._dynamo", "torch.distributed.tensor", "torch.distributed.fsdp"} & sys.modules.keys()
+        """What later workers would gain from having imported before they are forked."""
+        # Importing more of torch could wake CUDA, which a child cannot inherit.
+        wanted = _SLOW_IMPORTS if torch.cuda.is_available() else _SLOW_IMPORTS | _SLOW_IN_TORCH
+        return wanted & sys.modules.keys()
 
 
 def _follow(changes: dict[str, Any], from_scratch: bool) -> None:
@@ -223,9 +259,14 @@ def _borrowed_process(placement: Placement) -> Iterator[None]:
                 )
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         torch.set_num_threads(options.threads or threads)
+        streams = torch.get_rng_state(), random.getstate(), np.random.get_bit_generator()
         try:
             yield
         finally:
+            for restore, state in zip(
+                (torch.set_rng_state, random.setstate, np.random.set_bit_generator), streams
+            ):
+                restore(state)  # type: ignore[operator]
             torch.set_num_threads(threads)
 
 
