@@ -1,7 +1,7 @@
 """One rank's part in one collective, send or receive."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from pgworld.source import Site
 if TYPE_CHECKING:
     from pgworld.collectives.groups import Member, Round
 
-Entry = Tensor | list[Tensor] | None
+Entry: TypeAlias = Tensor | list[Tensor] | None
 """One tensor, or one for each member of the group."""
 Spec = tuple[torch.dtype, torch.Size, bool | None]
 """A tensor's dtype, its shape, and whether it is contiguous (None if it is sparse)."""
@@ -45,7 +45,7 @@ def spec_of(entry: Entry) -> Any:
         return None
     if type(entry) is list:
         return [(tensor.dtype, tensor.shape, tensor.is_contiguous()) for tensor in entry]
-    return entry.dtype, entry.shape, entry.is_contiguous()  # type: ignore[union-attr]
+    return entry.dtype, entry.shape, entry.is_contiguous()
 
 
 def _sparse_spec(tensor: Any) -> Spec:

@@ -55,7 +55,8 @@ def activity(exchange: "Exchange") -> list[reports.Row]:
 
     others: list[Strand] = [s for s in exchange.scheduler.busy if not isinstance(_subject(s), Call)]
     doing = [
-        (s.owner.rank, (_subject(s) or "is blocked outside pgworld", find_site(s.frame()))) for s in others
+        (s.owner.rank, (str(_subject(s) or "waits for a lock, queue, file or process"), find_site(s.frame())))
+        for s in others
     ]
     merged = group_ranks(sorted(doing, key=lambda pair: pair[0]), lambda item: (item[0], item[1][:2]))
     return reports.call_rows(_blocked_calls(exchange), wording) + [

@@ -92,11 +92,9 @@ class Strict:
         self._declarations[endpoint, group, site[:2]] += 1
         key = (group, site[:2], self._declarations[endpoint, group, site[:2]])
         with unseen():
-            first, reference, awaited = self._declared.pop(key, None) or (
-                endpoint.rank,
-                tensor.detach().clone(),
-                len(group.members),
-            )
+            if key not in self._declared:
+                self._declared[key] = endpoint.rank, tensor.detach().clone(), len(group.members)
+            first, reference, awaited = self._declared.pop(key)
             difference = largest_difference(reference, tensor.detach())
         if awaited > 1:
             self._declared[key] = first, reference, awaited - 1
@@ -127,17 +125,12 @@ def _fsdp_module() -> str | None:
 def _from_local(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     state = None if torch.compiler.is_compiling() else current_state()
-    strict = state and state.endpoint.exchange.strict
-    tensor = strict and result._local_tensor
-    if (
-        state
-        and strict
-        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and not tensor.is_meta
-        and result.device_mesh.get_coordinate()
-    ):
+    if state is None or (strict := state.endpoint.exchange.strict) is None:
+        return result
+    tensor, mesh = result._local_tensor, result.device_mesh
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta and mesh.get_coordinate():
         for dimension, placement in enumerate(result.placements):
-            if placement.is_replicate() and (member := members.get(result.device_mesh.get_group(dimension))):
+            if placement.is_replicate() and (member := members.get(mesh.get_group(dimension))):
                 strict.on_replica(state.endpoint, member.group, tensor, find_site(sys._getframe()))
     return result
 

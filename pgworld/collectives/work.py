@@ -106,7 +106,8 @@ class Work(dist.Work):
         thread.start()
         if torch._C._current_graph_task_id() != -1:
             # DDP waits in C++ at the end of backward. This runs before that, where a deadlock can be seen.
-            torch.autograd.Variable._execution_engine.queue_callback(lambda: (self.wait(), thread.join()))
+            for callback in (self.wait, thread.join):
+                torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 never_compile(Work.wait, Work.is_completed, Work.get_future)

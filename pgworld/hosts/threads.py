@@ -245,9 +245,9 @@ class ThreadHost(Host):
         scheduler = self.scheduler
         self.exchange.recover()
         threads = [strand.thread for strand in scheduler.strands]
-        for thread in self._threads.values():
-            if thread.strand.main:
-                thread.submit(None)
+        for main in self._threads.values():
+            if main.strand.main:
+                main.submit(None)
         # A process's threads die with it. A library's may serve everyone, so those go on as ordinary threads.
         for strand in [strand for strand in scheduler.strands if not strand.main and runs_users_code(strand)]:
             strand.doomed = True

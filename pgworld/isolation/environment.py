@@ -78,7 +78,7 @@ def set_for_rank(rank: int, common: tuple[tuple[str, str], ...]) -> None:
 def export() -> None:
     """Make the C library's environment agree with the installed `os.environ`."""
     variables = _environ._data
-    own = getattr(variables, "changed", set())
+    own: set[Any] = getattr(variables, "changed", set())
     for key in _exported | own:
         os.putenv(key, variables[key]) if key in variables else os.unsetenv(key)
     _exported.clear()

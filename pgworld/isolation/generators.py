@@ -14,6 +14,7 @@ from pgworld.errors import UnsupportedError
 from pgworld.isolation.slots import Slot, Spread, attribute_slot, fixed, same
 from pgworld.patching import find
 
+get_bit_generator, set_bit_generator = (find(f"numpy.random:{verb}_bit_generator") for verb in ("get", "set"))
 _TWISTER_BYTES = 624 * 4 + 4
 _RANKS_TWISTER = np.random.MT19937(0)
 """Stands behind `numpy.random` in every rank. Its state is swapped; making one for each rank is slow."""
@@ -25,7 +26,7 @@ def seed_rank(seed: int, rank: int) -> None:
     for_torch, for_python, for_numpy = struct.unpack("3I", digest)
     torch.default_generator.manual_seed(for_torch)
     random.seed(for_python)
-    np.random.set_bit_generator(_RANKS_TWISTER)
+    set_bit_generator(_RANKS_TWISTER)
     np.random.seed(for_numpy)
 
 
@@ -73,7 +74,7 @@ _SLOTS = [
     _torch_twister(),
     _python_twister(),
     attribute_slot(find("random:_inst"), "gauss_next", spread=Spread.NOBODY),
-    Slot(np.random.get_bit_generator, np.random.set_bit_generator, spread=Spread.NOBODY),
+    Slot(get_bit_generator, set_bit_generator, spread=Spread.NOBODY),
     _memory_slot(_RANKS_TWISTER.ctypes.state_address, _TWISTER_BYTES),
     _numpy_spare_normal(),
 ]

@@ -24,7 +24,7 @@ def widen(state: RankState) -> None:
     if isolation.automatic_threads and state.intra_op_threads < count:
         state.intra_op_threads = count
         native.keep_freed_memory()
-        state.on_each_thread(lambda: torch.get_num_threads() == 1 and state.apply_intra_op_threads())
+        state.on_each_thread(lambda: state.apply_intra_op_threads() if torch.get_num_threads() == 1 else None)
 
 
 def _on_parameter(original: Callable[..., None], module: Any, name: str, param: Any) -> None:

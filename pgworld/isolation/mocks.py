@@ -10,6 +10,7 @@ import logging
 import os
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Hashable, MutableMapping
 from functools import partial
 from typing import Any
@@ -28,11 +29,20 @@ def install(patches: Patches) -> None:
 
 
 def _before(claim: Callable[..., None], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if current_state():
+    if current_state() and not _called_by_torch():
         # Bad arguments are for the original to report.
         with contextlib.suppress(TypeError, ValueError, AttributeError, ImportError):
             claim(*args, **kwargs)
     return original(*args, **kwargs)
+
+
+def _called_by_torch() -> bool:
+    """Its compiler makes thousands of short patches, none of which spans a hand-over."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    packages = (module.partition(".")[0] for module in modules)
+    return (
+        next((name for name in packages if name not in ("pgworld", "unittest", "contextlib")), "") == "torch"
+    )
 
 
 def _own(key: Hashable, slot: Slot) -> None:

@@ -4,8 +4,7 @@ All ranks run in one dict, whose contents are swapped. When that dict is a noteb
 classes from plain cells therefore see the variables of whichever rank calls them.
 """
 
-import collections
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from functools import partial
 from operator import call
 from types import CodeType
@@ -72,7 +71,8 @@ class Namespace:
 
     def _replace(self, variables: dict[str, Any]) -> None:
         # One call into C, so that no other thread can find the dict empty.
-        collections.deque(map(call, (self.shared.clear, partial(self.shared.update, variables))), 0)
+        steps: list[Callable[[], None]] = [self.shared.clear, partial(self.shared.update, variables)]
+        list(map(call, steps))
 
     def variables(self, rank: RankState) -> dict[str, Any]:
         return self._isolation.swapper.get(self._slot or self.open(), rank.values)
