@@ -75,6 +75,8 @@ class Call:
     timeout: float | None = None
 
     site: Site
+    direct = True
+    """Whether the program called `torch.distributed` itself, rather than through DDP, DTensor or the like."""
     strand: Strand
     sequence_number = 0
     round: "Round | None" = None

@@ -1,6 +1,7 @@
 """Where ranks' calls meet: matching, sequence numbers and waiting."""
 
 import collections
+import os
 import sys
 from collections.abc import Sequence
 from time import perf_counter
@@ -19,6 +20,13 @@ from pgworld.options import Options
 from pgworld.scheduler import Scheduler, Strand, Wait
 from pgworld.scheduler.strand import local
 from pgworld.source import find_site
+
+_FRONT_END = (
+    "distributed_c10d.py",
+    "c10d_logger.py",
+    "contextlib.py",
+    os.path.join("collectives", "operators.py"),
+)
 
 
 class Exchange:
@@ -50,8 +58,11 @@ class Exchange:
         call.waiters = (strand,)
         call.busy_before_wait = call.busy_before
         waiters = self._post(call)
-        if len(waiters) > 1:
+        # Ranks go on in order after the program's own calls. After a library's, that is not worth a hand-over.
+        if len(waiters) > 1 and call.direct:
             self.scheduler.take_turns(strand, waiters)
+        elif waiters:
+            self.scheduler.wake(*waiters)
         self._await(call, strand, call.timeout)
 
     def start(self, call: Call, handle: Any) -> None:
@@ -60,7 +71,7 @@ class Exchange:
         races.watch(call, handle, self.strict is not None)
         if waiters := self._post(call):
             self.scheduler.wake(*waiters)
-            strand.woke_peers = True
+            strand.woke_peers = call.direct
 
     def wait(self, call: Call, timeout: float | None = None) -> None:
         if not call.settled:
@@ -156,6 +167,7 @@ class Exchange:
         call.site = (
             site if site.code or not strand.started_at else strand.started_at._replace(through=site.through)
         )
+        call.direct = not site.through or site.through[-1].co_filename.endswith(_FRONT_END)
         if self.scheduler.random is not None and self.scheduler.random.random() < 0.5:
             self.scheduler.take_turns(strand)
         if self.faults.planned:

@@ -1,8 +1,6 @@
 """Notices a buffer that changes while its operation is in flight, and a handle that is dropped."""
 
 import ctypes
-import functools
-import os
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,23 +15,7 @@ from pgworld.errors import RaceError
 from pgworld.patching import find
 
 _COMPARED_BYTES = 1 << 20
-_FRONT_END = (
-    "distributed_c10d.py",
-    "c10d_logger.py",
-    "contextlib.py",
-    os.path.join("collectives", "operators.py"),
-)
 _storage_of = find("torch._C:_storage_id")
-
-
-def _is_direct(call: Call) -> bool:
-    """Whether the program called `torch.distributed` itself, rather than through DDP, DTensor or the like."""
-    return not call.site.through or _is_front_end(call.site.through[-1].co_filename)
-
-
-@functools.lru_cache(maxsize=256)
-def _is_front_end(file: str) -> bool:
-    return file.endswith(_FRONT_END)
 
 
 def _contents(tensor: Tensor) -> Any:
@@ -43,26 +25,27 @@ def _contents(tensor: Tensor) -> Any:
         return _contents(tensor.detach().to("cpu").contiguous())
 
 
+def _has_own_counter(tensor: Tensor) -> bool:
+    return not tensor.is_inference() and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _needs_comparing(tensor: Tensor) -> bool:
+    return (tensor.is_cpu and tensor.nbytes <= _COMPARED_BYTES) or not _has_own_counter(tensor)
+
+
 class Watch:
     """A version counter is cheap, but views share one and `.data` escapes it. Contents tell the truth."""
 
     def __init__(self, call: Call, handle: Any, thorough: bool) -> None:
         self.call = call
-        self.direct = _is_direct(call)
         self.follow(handle)
-        self._versions: list[tuple[Tensor, int]] = []
-        self._compared: list[Tensor] = []
-        for tensor in call.tensors():
-            if tensor.is_sparse:
-                continue
-            size = tensor.nbytes
-            counted = not tensor.is_inference() and size == tensor.untyped_storage().nbytes()
-            if counted:
-                self._versions.append((tensor, tensor._version))
-            if thorough or (self.direct and (not counted or (size <= _COMPARED_BYTES and tensor.is_cpu))):
-                self._compared.append(tensor)
-        self.storages = set(map(_storage_of, self._compared))
-        self.refresh()
+        tensors = [] if call.signature.device.startswith("sparse") else list(call.tensors())
+        self._versions = [(tensor, tensor._version) for tensor in tensors if not tensor.is_inference()]
+        self._compared = (
+            tensors if thorough else list(filter(_needs_comparing, tensors)) if call.direct else []
+        )
+        self.storages = self._compared and set(map(_storage_of, self._compared))
+        self._contents = self._compared and list(map(_contents, self._compared))
 
     def follow(self, handle: Any) -> None:
         self.handle = weakref.ref(handle)
@@ -72,7 +55,7 @@ class Watch:
 
     def change(self) -> RaceError | None:
         for tensor, version in self._versions:
-            if tensor._version != version:
+            if tensor._version != version and _has_own_counter(tensor):
                 return reports.changed_in_flight(self.call)
         if self._compared and self._contents != list(map(_contents, self._compared)):
             return reports.changed_in_flight(self.call)
@@ -134,6 +117,6 @@ def dropped(endpoints: Iterable[Endpoint]) -> RaceError | None:
             sweep(endpoint)
         for call, watch in list(endpoint.watches.items()):
             if watch.handle() is None and call.error is None:
-                calls += [call] if watch.direct else []
+                calls += [call] if call.direct else []
                 del endpoint.watches[call]
     return reports.never_completed(calls) if calls else None

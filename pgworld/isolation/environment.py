@@ -97,6 +97,8 @@ def _start_child(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 
 def install(patches: Patches) -> None:
+    if hasattr(os, "sched_getaffinity"):  # DataLoader asks how many workers it may start.
+        patches.wrap("os:sched_getaffinity", _start_child)
     for path in ("os:system", "subprocess:Popen._execute_child", "multiprocessing.util:spawnv_passfds"):
         patches.wrap(path, _start_child)
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from pgworld.errors import UnsupportedError
-from pgworld.isolation.slots import Slot, Spread, attribute_slot, fixed, same
+from pgworld.isolation.slots import Slot, Spread, attribute_slot, fixed
 from pgworld.patching import find
 
 get_bit_generator, set_bit_generator = (find(f"numpy.random:{verb}_bit_generator") for verb in ("get", "set"))
@@ -33,7 +33,12 @@ def seed_rank(seed: int, rank: int) -> None:
 def _memory_slot(address: int, size: int) -> Slot:
     # Copying the bytes takes 0.1 us, where the libraries' own calls take from 1 us (torch) to 60 us (NumPy).
     view = memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
-    return Slot(view.tobytes, partial(operator.setitem, view, slice(None)), same, Spread.UNDONE)
+    write = partial(operator.setitem, view, slice(None))
+    return Slot(lambda: _buffer(view), write, _buffer, Spread.UNDONE, memory=view)
+
+
+def _buffer(view: memoryview) -> memoryview:
+    return memoryview(bytearray(view))
 
 
 def _python_twister() -> Slot:

@@ -45,6 +45,8 @@ class Slot:
     spread: Spread = Spread.EVERYONE
     container: Any = None
     """Set when the state is this object's contents."""
+    memory: memoryview | None = None
+    """Set when the state is these bytes, which can be swapped without allocating."""
     entry: tuple[dict[Any, Any], Any] | None = None
     """Set when the state is one entry of a dict, which can be read without a call."""
 

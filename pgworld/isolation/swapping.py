@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from operator import call
+from operator import call, setitem
 from typing import Any
 
 from pgworld.isolation.slots import ABSENT, Slot, Spread, copy_container
 
-_ENTRIES, _COMPARED, _CONTENTS, _PRIVATE = range(4)
+_ENTRIES, _COMPARED, _CONTENTS, _PRIVATE, _MEMORY = _BANKS = range(5)
 _ALL_ABSENT = itertools.repeat(ABSENT)
+_WHOLE = itertools.repeat(slice(None))
 _get = dict.get
 Snapshot = dict[Slot, Any]
 
@@ -18,12 +19,12 @@ class Values:
     """One rank's, or the process's, value of every slot. Stale while that party is installed."""
 
     def __init__(self) -> None:
-        self.banks: list[list[Any]] = [[], [], [], []]
+        self.banks: list[list[Any]] = [[] for _ in _BANKS]
 
 
 def _bank_of(slot: Slot) -> int:
     if slot.start:
-        return _PRIVATE
+        return _PRIVATE if slot.memory is None else _MEMORY
     return _ENTRIES if slot.entry else _COMPARED if slot.container is None else _CONTENTS
 
 
@@ -31,12 +32,13 @@ class Swapper:
     def __init__(self, ranks: list[Values]) -> None:
         self.process = self.installed = Values()
         self.ranks = ranks
-        self._slots: list[list[Slot]] = [[], [], [], []]
+        self._slots: list[list[Slot]] = [[] for _ in _BANKS]
         # Flat lists, so that a hand-over is a few loops in C.
         self._dicts: list[dict[Any, Any]] = []
         self._keys: list[Any] = []
         self._compared_readers: list[Callable[[], Any]] = []
         self._containers: list[Any] = []
+        self._memories: list[Any] = []
         self._private_readers: list[Callable[[], Any]] = []
         self._private_writers: list[Callable[[Any], object]] = []
 
@@ -55,6 +57,8 @@ class Swapper:
         if leaving[_CONTENTS] != arriving[_CONTENTS]:
             self._write_differences(_CONTENTS, leaving[_CONTENTS], arriving[_CONTENTS])
         list(map(call, self._private_writers, arriving[_PRIVATE]))
+        list(map(setitem, leaving[_MEMORY], _WHOLE, self._memories))
+        list(map(setitem, self._memories, _WHOLE, arriving[_MEMORY]))
 
     def _write_differences(self, bank: int, present: list[Any], wanted: list[Any]) -> None:
         for slot, before, after in zip(self._slots[bank], present, wanted):
@@ -63,7 +67,7 @@ class Swapper:
 
     def add(self, *slots: Slot) -> None:
         """Start swapping slots. Their present values count as the process's."""
-        added: list[list[Slot]] = [[], [], [], []]
+        added: list[list[Slot]] = [[] for _ in _BANKS]
         for slot in slots:
             added[_bank_of(slot)].append(slot)
         for bank, new in enumerate(added):
@@ -100,7 +104,8 @@ class Swapper:
         return bank, self._slots[bank].index(slot)
 
     def _flatten(self) -> None:
-        entries, compared, contents, private = self._slots
+        entries, compared, contents, private, memory = self._slots
+        self._memories = [slot.memory for slot in memory]
         self._dicts = [slot.entry[0] for slot in entries if slot.entry]
         self._keys = [slot.entry[1] for slot in entries if slot.entry]
         self._compared_readers = [slot.read for slot in compared]

@@ -1,13 +1,14 @@
 """torch's process-wide switches that live in C++."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from pgworld.isolation.rank import current_state
 from pgworld.isolation.slots import Declaration, Slot, fixed, switch
-from pgworld.patching import Patches
+from pgworld.patching import Patches, find
 
 _C = torch._C
 _PLAIN = (
@@ -58,28 +59,45 @@ def _write_precision(precision: tuple[Any, ...]) -> None:
             _C._set_fp32_precision_setter(*place, value)
 
 
-def _set_precision(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Reading these takes as long as all other switches together, so they are swapped only once one is set."""
+_PRECISION = Slot(_read_precision, _write_precision)
+_SETTERS = {f"_set_{name}": f"_get_{name}" for name in _PLAIN}
+_SETTERS |= {f"_set_sdp_use_{kernel}": f"_get_{kernel}_sdp_enabled" for kernel in _ATTENTION_KERNELS}
+_BY_SETTER = {
+    setter: Slot(find(f"torch._C:{getter}"), find(f"torch._C:{setter}"))
+    for setter, getter in _SETTERS.items()
+}
+_BY_SETTER |= {
+    f"_set_{name}": _PRECISION
+    for name in ("float32_matmul_precision", "fp32_precision_setter", "cublas_allow_tf32", "cudnn_allow_tf32")
+}
+
+
+def _claim_and_set(slot: Slot, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Reading all these would double the cost of a hand-over, so each is swapped only once a rank sets it."""
     if state := current_state():
-        state.isolation.claim("precision", lambda: [Slot(_read_precision, _write_precision)])
+        state.isolation.claim(slot, lambda: [slot])
     original(*args, **kwargs)
 
 
+_ROUTES = {setter: partial(_claim_and_set, slot) for setter, slot in _BY_SETTER.items()}
+# The properties of torch.backends took hold of their setters when torch was imported.
+_PROPERTIES = [
+    (field, name)
+    for module in (torch.backends.cudnn, torch.backends.mkldnn)
+    for field in vars(type(module)).values()
+    if (name := getattr(getattr(field, "setter", None), "__name__", None)) in _ROUTES
+]
+
+
 def install(patches: Patches) -> None:
-    for name in (
-        "float32_matmul_precision",
-        "fp32_precision_setter",
-        "cublas_allow_tf32",
-        "cudnn_allow_tf32",
-    ):
-        patches.wrap(f"torch._C:_set_{name}", _set_precision)
-    patches.set(vars(type(torch.backends.cudnn))["allow_tf32"], "setter", _C._set_cudnn_allow_tf32)
+    for setter, route in _ROUTES.items():
+        patches.wrap(f"torch._C:{setter}", route)
+    for field, setter in _PROPERTIES:
+        patches.set(field, "setter", getattr(_C, setter))
 
 
 DECLARATIONS: list[Declaration] = [
     fixed(Slot(torch.get_default_dtype, torch.set_default_dtype)),
-    *(switch(f"torch._C:_get_{name}", f"torch._C:_set_{name}") for name in _PLAIN),
-    *(switch(f"torch._C:_get_{k}_sdp_enabled", f"torch._C:_set_sdp_use_{k}") for k in _ATTENTION_KERNELS),
     switch("torch._C:_check_sparse_tensor_invariants", "torch._C:_set_check_sparse_tensor_invariants"),
     fixed(
         Slot(

@@ -10,13 +10,14 @@ from pgworld.scheduler.strand import Strand
 
 _LINUX = sys.platform == "linux"
 _current_core = ctypes.PyDLL(None).sched_getcpu if _LINUX else None
-_QUICK_SECONDS = 0.0005
+_affinity = os.sched_getaffinity if _LINUX else lambda _: set()
+_QUICK_SECONDS = 0.002
 _QUICK_TURNS = 8
 
 
 class Cores:
     def __init__(self) -> None:
-        self._allowed = os.sched_getaffinity(0) if _LINUX else set()
+        self._allowed = _affinity(0)
         self._steer = len(self._allowed) > 1
 
     @contextlib.contextmanager
@@ -31,7 +32,7 @@ class Cores:
 
     def enlist(self, strand: Strand) -> None:
         """Stop this thread, when woken, from pushing aside its waker, which still holds the GIL."""
-        if self._steer and _current_core and len(inherited := os.sched_getaffinity(0)) == 1:
+        if self._steer and _current_core and len(inherited := _affinity(0)) == 1:
             (strand.pinned_to,) = inherited
         if _LINUX and os.sched_getscheduler(0) == os.SCHED_OTHER:
             with contextlib.suppress(OSError):
