@@ -16,8 +16,9 @@ from pgworld.errors import Error, UsageError
 from pgworld.hosts import meeting
 from pgworld.hosts.base import RankExitError
 from pgworld.hosts.supervised import SupervisedHost
+from pgworld.hosts.worker.desk import Desk
 from pgworld.hosts.worker.watch import STOP_SIGNAL
-from pgworld.hosts.worker.worker import Desk, Placement
+from pgworld.hosts.worker.worker import Placement
 from pgworld.isolation.environment import launcher_variables
 from pgworld.options import Options
 from pgworld.rank_sets import format_ranks
@@ -78,7 +79,7 @@ class ClusterHost(SupervisedHost):
                 variables |= {name: str(value) for name, value in layout.items()}
                 variables |= dict.fromkeys(meeting.INTERFACE_VARIABLES, routes[rank][1]) | places[rank].chosen
                 orders[rank] = ("start", Placement(options, rank, (routes[0][0], port), folder, variables))
-        self._ask_each(orders)  # type: ignore[arg-type]
+        self._ask_each(orders)
         self._connect()
 
     def _ranks_can_import(self, module: str) -> bool:

@@ -94,7 +94,7 @@ def serve(descriptor: int) -> None:
     """The server's side. When the caller has gone, so have all the workers."""
     caller, requests = os.getppid(), socket.socket(fileno=descriptor)
     gc.disable()  # Importing makes many objects and little garbage.
-    importlib.import_module("pgworld.hosts.worker.worker")
+    importlib.import_module("pgworld.hosts.worker.desk")
     importlib.import_module("pgworld.collectives.backend").backend_names()
     children: dict[int, tuple[int, str]] = {}
     wakeups, wakeup = socket.socketpair()
@@ -192,7 +192,7 @@ def _become_worker(descriptors: Sequence[int], inherited: Sequence[int]) -> NoRe
 
 
 def _take_orders(connection: Connection) -> None:
-    from pgworld.hosts.worker.worker import Desk
+    from pgworld.hosts.worker.desk import Desk, wind_up
 
     desk, pid = Desk(), os.getpid()
     with contextlib.suppress(EOFError, ConnectionError):
@@ -201,8 +201,7 @@ def _take_orders(connection: Connection) -> None:
             if os.getpid() != pid:  # The program forked, and its child has come back here.
                 return
             connection.send_bytes((TROUBLE if desk.troubled else ANSWER) + answer)
-    if desk.worker is not None:
-        desk.worker.wind_up()
+    wind_up()
 
 
 if __name__ == "__main__":

@@ -36,7 +36,8 @@ def conclude(
     options: Options, ranks: Sequence[int], answers: dict[int, Any], cause: BaseException | None
 ) -> Outcome:
     """`answers` holds a `Report`, or the error that took its place. `cause` is what the caller saw itself."""
-    outcome, echoes = Outcome(), {}
+    outcome = Outcome()
+    echoes: dict[int, BaseException] = {}
     done = {rank: answer for rank, answer in sorted(answers.items()) if isinstance(answer, Report)}
     outcome.failures = {rank: answer for rank, answer in sorted(answers.items()) if rank not in done}
     for rank, report in done.items():

@@ -65,7 +65,8 @@ class _Child:
     def _read(self) -> None:
         with open(self._news, "rb", buffering=0) as news, selectors.DefaultSelector() as selector:
             self.pid = int(news.readline() or 0) or None
-            for source in (self._orders, news, *self._streams):
+            sources: list[Any] = [self._orders, news, *self._streams]
+            for source in sources:
                 selector.register(source, selectors.EVENT_READ)
             for descriptor in self._streams:
                 os.set_blocking(descriptor, False)
@@ -147,7 +148,7 @@ class ProcessHost(SupervisedHost):
             raise Error(
                 f"{sys.executable} could not start the ranks' processes, and says why on stderr"
             ) from None
-        self._ask_each(orders)  # type: ignore[arg-type]
+        self._ask_each(orders)
 
     def _prepare(self) -> None:
         if stuck := self._stop_stragglers():

@@ -134,7 +134,7 @@ def _labelled(job: Job) -> dict[str, Any]:
     try:
         parameters = inspect.signature(job.function).parameters.values()
     except (TypeError, ValueError):
-        parameters = {}.values()  # type: ignore[assignment]
+        parameters = {}.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     labels = [names[i] if i < len(names) else f"number {i + 1}" for i in range(len(job.args))]
     positional = {f"the argument {label}": value for label, value in zip(labels, job.args)}

@@ -18,7 +18,8 @@ from pgworld.errors import UsageError
 from pgworld.hosts import meeting
 from pgworld.hosts.base import Job, RankExitError, Sink
 from pgworld.hosts.remote import Order, RemoteHost
-from pgworld.hosts.worker.worker import Desk, Placement
+from pgworld.hosts.worker.desk import Desk
+from pgworld.hosts.worker.worker import Placement
 from pgworld.isolation.copies import Survey
 from pgworld.options import Options
 

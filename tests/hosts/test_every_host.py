@@ -111,6 +111,24 @@ def test_dtensor_shards_come_back(world):
     assert (shards[1].shape, shards[1].device_mesh.get_coordinate()[0]) == ((8,), 1)
 
 
+def test_wrapped_models_come_back_with_their_parameters(world):
+    world.exec("""
+        from torch.distributed.fsdp import fully_shard
+        replica = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        sharded = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Tanh())
+        torch.nn.init.constant_(sharded[0].weight, rank)
+        fully_shard(sharded)
+        for model, width in ((replica, 1), (sharded, 2)):
+            model(torch.ones(1, width)).sum().backward()
+    """)
+    assert [model.module.weight.grad.item() for model in world["replica"]] == [1] * SIZE
+    layers = [model[0] for model in world["sharded"]]
+    assert [layer.weight.to_local().tolist() for layer in layers] == [[[r, r]] for r in RANKS]
+    assert [layer.bias.grad.to_local().item() for layer in layers] == world.exec(
+        "sharded[0].bias.grad.to_local().item()"
+    )
+
+
 def test_output_is_told_apart_by_rank(world, host):
     written = {}
     world.output = lambda rank, stream, text: written.update(

@@ -177,7 +177,8 @@ def test_calls_whose_tensors_gloos_threads_free_do_not_deadlock_with_the_gil(pro
     assert len(processes.trace) == 2 * 601
 
 
-def test_a_wait_for_a_busy_rank_is_explained_and_is_no_deadlock(processes, tmp_path):
+@pytest.mark.parametrize("polls", [False, True])
+def test_a_wait_for_a_busy_rank_is_explained_and_is_no_deadlock(processes, tmp_path, polls):
     flag, seen = tmp_path / "explained", []
 
     def shorten_patience():
@@ -186,7 +187,10 @@ def test_a_wait_for_a_busy_rank_is_explained_and_is_no_deadlock(processes, tmp_p
     def wait_for_rank_0():
         while dist.get_rank() == 0 and not flag.exists():
             time.sleep(0.01)
-        dist.barrier()
+        handle = dist.barrier(async_op=True)
+        while polls and not handle.is_completed():
+            time.sleep(0.01)
+        handle.wait()
 
     processes.run(shorten_patience)
     processes.output = lambda rank, stream, text: (seen.append(text), flag.touch())

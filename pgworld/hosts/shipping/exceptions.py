@@ -17,8 +17,8 @@ _UNDEFINED = "<undefined>"
 def reduce(error: BaseException, can_pickle: Callable[[Any], bool]) -> Any:
     """Unpickling calls `type(error)(*error.args)`, which many classes do not expect, so this does not."""
     kind = next(kind for kind in type(error).__mro__ if can_pickle(kind))
-    builtin = next(base for base in kind.__mro__ if is_builtin(base))
-    _, arguments, *rest = builtin.__reduce__(error)  # type: ignore[call-arg, arg-type]
+    builtin: Any = next(base for base in kind.__mro__ if is_builtin(base))
+    _, arguments, *rest = builtin.__reduce__(error)
     attributes = vars(error) | (rest[0] if rest else {})
     if not isinstance(error, BaseExceptionGroup):
         arguments = tuple(value if can_pickle(value) else repr(value) for value in arguments)

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import cloudpickle
+import torch
 
 from pgworld.errors import UsageError
-from pgworld.hosts.shipping import exceptions, tensors
+from pgworld.hosts.shipping import exceptions, tensors, wrappers
 
 _DEEPEST = 12
 _WIDEST = 1000
@@ -43,7 +44,15 @@ class Pickler(cloudpickle.Pickler):
         return super().reducer_override(value) if recipe is NotImplemented else recipe
 
 
-class PeerPickler(Pickler):
+class ResultPickler(Pickler):
+    """For what leaves a rank."""
+
+    def reducer_override(self, value: Any) -> Any:
+        recipe = wrappers.reduce(value) if isinstance(value, torch.nn.Module) else NotImplemented
+        return super().reducer_override(value) if recipe is NotImplemented else recipe
+
+
+class PeerPickler(ResultPickler):
     """For processes that run the same script, and so each have their own version of its classes."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -55,7 +64,7 @@ class PeerPickler(Pickler):
 
 
 def _counterpart(base: type, module: str, name: str, copy: bytes) -> type:
-    kinds = reversed(type.__subclasses__(base))
+    kinds: list[type] = type.__subclasses__(base)[::-1]
     found = next((kind for kind in kinds if (kind.__module__, kind.__qualname__) == (module, name)), None)
     return found or pickle.loads(copy)
 
@@ -95,14 +104,14 @@ def _parts(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, types.FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
             with contextlib.suppress(ValueError):  # The cell is empty.
-                yield f"{value.__name__}'s variable {name}", cell.cell_contents
+                yield f"{path} closes over {name}, and the variable {name}", cell.cell_contents
         names = value.__code__.co_varnames[: value.__code__.co_argcount]
         defaults = dict(zip(reversed(names), reversed(value.__defaults__ or ()))) | (
             value.__kwdefaults__ or {}
         )
-        yield from ((f"{value.__name__}'s default for {name}", part) for name, part in defaults.items())
+        yield from ((f"{path} has a default for {name}, and {name}", part) for name, part in defaults.items())
     elif isinstance(value, types.MethodType):
-        yield from ((f"{value.__name__}'s variable self", value.__self__), (path, value.__func__))
+        yield from ((f"{path} is a method, and its self", value.__self__), (path, value.__func__))
     elif isinstance(value, functools.partial):
         yield from ((f"{path}.{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
     elif isinstance(value, dict):

@@ -1,6 +1,5 @@
 """Pickles torch's objects without losing what plain pickle loses: views, gradients and meshes."""
 
-import copyreg
 import ctypes
 import pickle
 from typing import Any
@@ -19,12 +18,26 @@ def reduce(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         if kind.__name__ == "AsyncCollectiveTensor":
             return _same, (value.wait(),)
-        if value.is_leaf and value.grad is not None:
-            return _with_gradient, (_Recipe(value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)), value.grad)
+        gradient = value.grad if value.is_leaf else None
+        if kind.__name__ == "DTensor":
+            # torch's recipe fails if the shard does not start its storage, as FSDP's gradients do not.
+            flags = value.requires_grad, isinstance(value, torch.nn.Parameter)
+            return _dtensor, (kind, value._local_tensor, value._spec, *flags, gradient)
+        if gradient is not None:
+            return _with_gradient, (_Recipe(value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)), gradient)
     elif kind.__name__ == "DeviceMesh" and kind.__module__.startswith("torch."):
         # Its own __setstate__ looks for process groups, which the caller does not have.
-        return copyreg.__newobj__, (kind,), vars(value) | {"_pg_registry": {}}, None, None, _fill  # type: ignore[attr-defined]
+        return by_attributes(kind, vars(value) | {"_pg_registry": {}})
     return NotImplemented
+
+
+def by_attributes(kind: type, attributes: dict[str, Any]) -> Any:
+    """A recipe that runs none of the class's code."""
+    return _blank, (kind,), attributes, None, None, _fill
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
 
 
 class _Recipe:
@@ -56,7 +69,12 @@ def _typed_storage(storage: Any, dtype: torch.dtype) -> Any:
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def _with_gradient(tensor: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+def _dtensor(kind: Any, shard: Any, spec: Any, requires_grad: bool, is_parameter: bool, gradient: Any) -> Any:
+    tensor = kind(shard.detach(), spec, requires_grad=requires_grad)
+    return _with_gradient(torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor, gradient)
+
+
+def _with_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
     tensor.grad = gradient
     return tensor
 

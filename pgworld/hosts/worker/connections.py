@@ -83,7 +83,7 @@ class Connections:
         backend = dist.Backend(connection.backend)
         settings = {"timeout": dist.default_pg_timeout} | connection.settings
         device = self._device if backend == "nccl" else None
-        place = (len(label.ranks), connection.member.rank, [])
+        place: tuple[Any, ...] = (len(label.ranks), connection.member.rank, [])
         group, _ = self._helper(*place, backend, self._store, name, device_id=device, **settings)
         _withdraw(group)
         connection.live = group

@@ -55,6 +55,7 @@ class Kernels:
                 kernel = self._kernel(find(f"torch:ops.c10d.{name}.default"), build)
                 library.impl(name, kernel, _KEY.name, with_keyset=True)
         patches.wrap("torch.distributed:Work.wait", self._wait)
+        patches.wrap("torch.distributed:Work.is_completed", self._poll)
         patches.wrap("torch._C:Future.wait", wait_for_future)
         patches.on_undo(self.start_over)
 
@@ -126,6 +127,12 @@ class Kernels:
         if call.signature.device == "cuda":
             ledger.enqueued.append(pending.entry)
         ledger.settle(call)
+        return done
+
+    def _poll(self, original: Callable[[Any], bool], handle: Any) -> bool:
+        done = original(handle)
+        if pending := self._pending.get(_address(handle)):
+            self._ledger.polled = None if done else (pending.entry, time.monotonic())
         return done
 
     def _block(self, entry: Entry | None, wait: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

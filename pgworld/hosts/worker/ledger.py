@@ -62,6 +62,8 @@ class Ledger:
         """By thread: what it waits for, or None if the program gave that wait a timeout."""
         self.enqueued: collections.deque[Entry] = collections.deque(maxlen=_MOST_RECENT)
         """The latest calls for which a GPU's stream waits in the thread's place."""
+        self.polled: tuple[Entry, float] | None = None
+        """The call that `is_completed` last said no to, and when."""
         self.recorders: list[list[Call]] = []
         self._trace: collections.deque[tuple[Call, bytes]] = collections.deque(maxlen=options.trace_limit)
         self._lines: dict[Any, tuple[bytes, Site]] = {}
@@ -72,6 +74,7 @@ class Ledger:
         self.turns.clear()
         self.entries.clear()
         self.enqueued.clear()
+        self.polled = None
 
     def issue(self, call: Call, label: Label) -> Entry:
         member = call.member
@@ -79,7 +82,7 @@ class Ledger:
             if call.point_to_point:
                 member.messages = call.sequence_number = member.messages + 1
                 ends = (member.rank, call.peer) if call.op == "send" else (call.peer, member.rank)
-                channel, size = channel_of(label, *ends, call.tag), 2  # type: ignore[call-arg, arg-type]
+                channel, size = channel_of(label, *ends, call.tag), 2  # type: ignore[call-arg]
             else:
                 member.collectives += 1
                 call.sequence_number = member.collectives - member.counted_from

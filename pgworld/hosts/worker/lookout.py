@@ -16,6 +16,7 @@ from pgworld.source import Origin, Site, find_site, origin_of
 _NATIVE_WAITS = ("_engine_run_backward", "wait_all", "call")
 _IDLE_IN = ("threading.py", os.path.join("futures", "thread.py"))
 _MOST_FRAMES = 12
+_LONGEST_POLL = 2.0
 
 
 class Lookout:
@@ -43,6 +44,9 @@ class Lookout:
                 sure = False
             elif not _is_idle(frame, thread in daemons):
                 own.can_go_on = True
+        polled = ledger.polled
+        if polled and not own.waits and time.monotonic() - polled[1] < _LONGEST_POLL:
+            own.waits, own.can_go_on = [[polled[0]]], True  # That makes for a notice, but no deadlock.
         return own, sure
 
     def seconds_worked(self) -> float:

@@ -1,14 +1,8 @@
 """A rank that has a process to itself. Its host gives it orders, each of which is a method's name."""
 
-import atexit
 import contextlib
-import gc
-import io
 import os
-import pickle
-import random
-import sys
-import threading
+import shutil
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +10,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -25,17 +18,16 @@ from pgworld.collectives.backend import load_backend
 from pgworld.errors import BackendUnavailableError, UsageError
 from pgworld.hosts import meeting
 from pgworld.hosts.shipping import exceptions
-from pgworld.hosts.shipping.pickling import PeerPickler, Pickler, Remote, refusal
+from pgworld.hosts.shipping.pickling import PeerPickler, Remote, ResultPickler, refusal
 from pgworld.hosts.shipping.scopes import Parcel, Scopes, importable
 from pgworld.hosts.worker import models
 from pgworld.hosts.worker.connections import Connections
 from pgworld.hosts.worker.kernels import Kernels
 from pgworld.hosts.worker.ledger import Ledger
-from pgworld.hosts.worker.lookout import threads_at_work
 from pgworld.hosts.worker.notices import FolderBoard, StoreBoard
 from pgworld.hosts.worker.standing import Verdict
 from pgworld.hosts.worker.watch import Watch
-from pgworld.isolation.generators import seed_rank
+from pgworld.isolation import generators
 from pgworld.isolation.namespace import starting_names
 from pgworld.options import Options
 from pgworld.patching import Patches
@@ -44,9 +36,6 @@ from pgworld.scheduler import Unwind
 from pgworld.source import without_own_frames
 
 _RETURN_ADVICE = "It cannot leave the rank's process; take from it what you need, such as a state_dict()."
-_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-_SLOW_IMPORTS = {"pytest", "pgworld.pytest_plugin.stand_ins", "unittest.mock", "hypothesis"}
-_SLOW_IN_TORCH = {"torch._dynamo", "torch.distributed.tensor", "torch.distributed.fsdp"}
 
 
 @dataclass
@@ -84,7 +73,9 @@ class Worker:
         self._patches, self._undo = Patches(), contextlib.ExitStack()
         with contextlib.ExitStack() as undo:
             undo.enter_context(_borrowed_process(placement))
-            kind = (
+            if placement.folder:  # The process that made it may not live to remove it.
+                undo.callback(shutil.rmtree, placement.folder, ignore_errors=True)
+            kind: Any = (
                 options.backend if isinstance(options.backend, type) else load_backend(options.backend_name)
             )
             backend, store = kind.torch_backend(options), placement.store
@@ -113,17 +104,6 @@ class Worker:
     def close(self) -> None:
         self._undo.close()
 
-    def wind_up(self) -> None:
-        """What a process does at its end, short of tearing down the interpreter, which is slow with torch."""
-        for end_pool in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
-            end_pool()
-        while threads_at_work():
-            time.sleep(0.005)
-        atexit._run_exitfuncs()
-        for file in [each for each in gc.get_objects() if type(each) in _FILES] + [sys.stdout, sys.stderr]:
-            with contextlib.suppress(OSError, ValueError):
-                file.flush()
-
     def inventory(self) -> Any:
         self._connections.cut()
         return self._connections.inventory(), models.stages() if self._ledger.run else []
@@ -143,7 +123,8 @@ class Worker:
         ledger.waiting.clear()
         if self.rank not in ranks:
             with contextlib.suppress(Exception):  # The ranks that take part report it.
-                callable(parcel) or self._open(parcel)  # type: ignore[arg-type]
+                if isinstance(parcel, Parcel):
+                    self._open(parcel)
             return report
         with watch.watching(ranks, self.options.timeout):
             try:
@@ -172,7 +153,7 @@ class Worker:
         task, is_code = (parcel, False) if callable(parcel) else self._task(self._open(parcel))
         if not self._seeded:
             self._seeded = True
-            seed_rank(self.options.seed, self.rank)
+            generators.seed_rank(self.options.seed, self.rank)
         self._connections.provide_default_group()
         self._ledger.clock_origin = time.perf_counter()
         self._watch.arm()  # Only now, as the caller counts on the rank having taken all that it was sent.
@@ -200,7 +181,7 @@ class Worker:
         return contents
 
     def _dumps(self, value: Any) -> bytes:
-        pickler = PeerPickler() if self.options.host == "torchrun" else Pickler(self._scopes.stand_ins)
+        pickler = PeerPickler() if self.options.host == "torchrun" else ResultPickler(self._scopes.stand_ins)
         return pickler.dumps(value)
 
     def _send(self, value: Any, label: str) -> bytes:
@@ -230,22 +211,6 @@ class Worker:
     def can_import(self, module: str) -> bool:
         return importable(module)
 
-    def slow_imports(self) -> set[str]:
-        """What later workers would gain from having imported before they are forked."""
-        # Importing more of torch could wake CUDA, which a child cannot inherit.
-        wanted = _SLOW_IMPORTS if torch.cuda.is_available() else _SLOW_IMPORTS | _SLOW_IN_TORCH
-        return wanted & sys.modules.keys()
-
-
-def _follow(changes: dict[str, Any], from_scratch: bool) -> None:
-    """Take on what the caller has changed about its own process."""
-    meeting.change_environment(dict.fromkeys(os.environ if from_scratch else ()) | changes["environment"])
-    if changes.get("directory"):
-        os.chdir(changes["directory"])
-    sys.path[:] = changes.get("path", sys.path)
-    sys.argv[:] = changes.get("arguments", sys.argv)
-    torch.set_default_dtype(changes.get("dtype", torch.get_default_dtype()))
-
 
 @contextlib.contextmanager
 def _borrowed_process(placement: Placement) -> Iterator[None]:
@@ -259,46 +224,10 @@ def _borrowed_process(placement: Placement) -> Iterator[None]:
                 )
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         torch.set_num_threads(options.threads or threads)
-        streams = torch.get_rng_state(), random.getstate(), np.random.get_bit_generator()
+        before = [(slot, slot.read()) for slot in generators._SLOTS]
         try:
             yield
         finally:
-            for restore, state in zip(
-                (torch.set_rng_state, random.setstate, np.random.set_bit_generator), streams
-            ):
-                restore(state)  # type: ignore[operator]
+            for slot, value in before:
+                slot.write(value)
             torch.set_num_threads(threads)
-
-
-class Desk:
-    """Takes orders, and answers each with a pickled pair: what it returned, and what it raised."""
-
-    def __init__(self) -> None:
-        self.worker: Worker | None = None
-        self.troubled = False
-        """The last order failed, so the other ranks may never finish theirs."""
-
-    def serve(self, order: str, *arguments: Any) -> bytes:
-        self.troubled, value = True, None
-        try:
-            if order == "start":
-                self.worker = Worker(*arguments)
-            elif order == "follow":
-                _follow(*arguments)
-            else:
-                value = getattr(self.worker, order)(*arguments)
-            self.troubled = isinstance(value, Report) and value.verdict is not None
-            return Pickler().dumps((value, None))
-        except Exception as error:
-            return Pickler().dumps((None, error))
-        finally:
-            for stream in (sys.stdout, sys.stderr):
-                with contextlib.suppress(Exception):
-                    stream.flush()
-
-    def serve_pickled(self, message: bytes) -> bytes:
-        try:
-            order = pickle.loads(message)
-        except Exception as error:
-            return Pickler().dumps((None, error))
-        return self.serve(*order)
