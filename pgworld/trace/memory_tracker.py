@@ -119,7 +119,8 @@ class _Tracker(MemTracker):
 
     def _name_parameter(self, parameter: Any) -> None:
         self._update_and_maybe_create_winfos(parameter, _MemRefType.PARAM)
-        if parameter.is_leaf and parameter.requires_grad:
+        # Not `requires_grad`: a hand-made ZeRO gives its optimizer detached shards, and sets their `grad`.
+        if parameter.is_leaf:
             self._name_gradient(parameter)
 
     def _name_gradient(self, parameter: Any) -> None:
@@ -172,6 +173,10 @@ class _Tracker(MemTracker):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_planning():
             return func(*args, **kwargs or {})
+        # A view of a tensor from before the block, such as a slice of the data set, is no activation.
+        if func.is_view and type(args[0]) is torch.Tensor and args[0].layout is torch.strided:
+            if args[0].untyped_storage() not in self._WINFO:
+                self._update_and_maybe_create_winfos(args[0], _MemRefType.OTH)
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if func.namespace == "c10d" and not func.__name__.startswith(_MESSAGES):
             for tensor in tree_leaves(args):

@@ -195,3 +195,13 @@ def test_a_pipeline_keeps_fewer_activations_under_1f1b():
 
     with pgworld.World(2) as world:
         assert world.run(first_stage, Schedule1F1B)[0] < world.run(first_stage, ScheduleGPipe)[0]
+
+
+@pytest.mark.torch_facing
+def test_hand_made_shards_have_gradients_and_older_data_is_no_activation():
+    data, shard = torch.ones(1024), torch.ones(16)
+    optimizer = torch.optim.SGD([shard])
+    with pgworld.track_memory(optimizer) as memory:
+        shard.grad = data.chunk(64)[0] * 2
+        optimizer.step()
+    assert memory.peak == {"parameters": 64, "gradients": 64, "other": 4096}
