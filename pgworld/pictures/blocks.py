@@ -43,6 +43,8 @@ class Table:
     """The columns that are set to the right."""
     footer: Sequence[str | Bar] = ()
     caption: str = ""
+    wrapping: Sequence[int] = ()
+    """The columns that may take several lines, so that those after them stay in view."""
 
     def lines(self) -> list[str]:
         rows = [row for row in (self.header, *self.rows, self.footer) if row]

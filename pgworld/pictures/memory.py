@@ -52,7 +52,8 @@ def _picture(compared: dict[str, list[Memory]], peaks: bool, courses: bool) -> P
     if not panels:
         peaks = True
         notes += ["torch's trackers keep no course over time; pgworld.track_memory does."] * courses
-    used = dict.fromkeys(kind for _, memory in bars + panels for kind in (*memory.peak, *memory.course))
+    drawn = [memory.peak for _, memory in bars] + [memory.course for _, memory in panels]
+    used = dict.fromkeys(kind for sizes in drawn for kind in sizes)
     own = [kind for kind in used if kind not in kinds.KINDS]
     if len(own) > _MOST_LABELS:
         raise UsageError(f"at most {_MOST_LABELS} labels of your own fit in one picture, not {len(own)}")

@@ -14,7 +14,7 @@ from pgworld.pictures.picture import Page
 from pgworld.pictures.words import GAP, clipped, counted, elided, shape_text, size_text
 from pgworld.rank_sets import format_ranks
 
-_MOST_ROWS, _MOST_COLUMNS = 64, 8
+_MOST_ROWS, _MOST_COLUMNS, _MOST_SINGLE_RANKS = 64, 8, 4
 _PLAIN = {
     "local": "an ordinary tensor, not a DTensor.",
     "flat shard": "a rank's part of what FullyShardedDataParallel has flattened.",
@@ -51,7 +51,8 @@ def model(by_rank: dict[int, Any]) -> Page:
     notes += (f"{name}: {_PLAIN[name]}" for name in plain)
     if buffers := max(_buffer_bytes(own) for own in by_rank.values()):
         notes.append(f"Buffers take up to {size_text(buffers)} more on a rank.")
-    return Page(title, subtitle, [Table(header, lines, range(3, len(header)), footer)], notes, data)
+    table = Table(header, lines, range(3, len(header)), footer, wrapping=[2])
+    return Page(title, subtitle, [table], notes, data)
 
 
 def _survey(by_rank: dict[int, Any]) -> tuple[dict[_Key, dict[int, int]], dict[_Key, int]]:
@@ -100,7 +101,7 @@ def _merge_layers(rows: dict[_Key, list[int | None]]) -> dict[_Key, list[int | N
 
 def _columns(ranks: list[int], rows: list[list[int | None]]) -> list[tuple[int, list[int]] | None]:
     """A place in each row, and the ranks that it stands for. Many ranks that are alike share a column."""
-    if len(ranks) <= _MOST_COLUMNS:
+    if len(ranks) <= _MOST_SINGLE_RANKS:
         return [(place, [rank]) for place, rank in enumerate(ranks)]
     alike: dict[Any, tuple[int, list[int]]] = {}
     for place, rank in enumerate(ranks):

@@ -21,7 +21,7 @@ def traffic(trace: Trace) -> Picture:
     notes = dropped_notes(trace.dropped)
     if not between:
         return Page("Traffic: no bytes were sent", notes=notes, data={"bytes": between})
-    if any(record.op not in ("send", "recv") for record in trace):
+    if any(record.kind not in ("send", "recv", "gather", "scatter", "all_to_all") for record in trace):
         notes.append("Collectives go round a ring, except gather, scatter and all_to_all.")
     pairs, sizes = np.array(list(between)), np.array(list(between.values()), float)
     receivers = sorted({*senders, *pairs[:, 1].tolist()})

@@ -68,6 +68,10 @@ class _ForwardHooks:
     def __exit__(self, *error: Any) -> None: ...
 
 
+def _is_plain(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided
+
+
 def _is_planning() -> bool:
     """DTensor tries each new operator on fake tensors of the whole shape, which take no memory."""
     frame: Any = sys._getframe()
@@ -174,13 +178,12 @@ class _Tracker(MemTracker):
         if _is_planning():
             return func(*args, **kwargs or {})
         # A view of a tensor from before the block, such as a slice of the data set, is no activation.
-        if func.is_view and type(args[0]) is torch.Tensor and args[0].layout is torch.strided:
-            if args[0].untyped_storage() not in self._WINFO:
-                self._update_and_maybe_create_winfos(args[0], _MemRefType.OTH)
+        if func.is_view and _is_plain(args[0]) and args[0].untyped_storage() not in self._WINFO:
+            self._update_and_maybe_create_winfos(args[0], _MemRefType.OTH)
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if func.namespace == "c10d" and not func.__name__.startswith(_MESSAGES):
             for tensor in tree_leaves(args):
-                if type(tensor) is torch.Tensor and not tensor.is_sparse:
+                if _is_plain(tensor):
                     storage, _ = self._WINFO.get(tensor.untyped_storage(), (None, None))
                     self._guessed.setdefault(storage, kinds.COMMUNICATION)
         return result

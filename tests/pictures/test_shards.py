@@ -224,3 +224,9 @@ def test_a_norm_is_not_added_up_and_a_flat_shard_is_not_called_whole(world):
     world.exec("from torch.distributed.fsdp import FullyShardedDataParallel as Flat")
     picture = picture_of(world, "Flat(nn.Linear(3, 4), device_id=torch.device('cpu'))")
     assert list(picture.data["placements"].values()) == ["flat shard"] and picture.data["bytes"][3] == 16
+
+
+def test_eight_ranks_of_a_pipeline_share_two_columns():
+    stages = [{f"stage{rank // 4}": torch.ones(2)} for rank in range(8)]
+    (table,) = blocks_of(draw(stages), Table)
+    assert table.header[3:] == ["ranks 0-3", "ranks 4-7"]
