@@ -61,7 +61,7 @@ class Patches:
         """Route calls of the function at `path` to `replacement(original, *args, **kwargs)`."""
         holder, name = find_holder(path)
         wrapper = _route(path, getattr(holder, name, None) or find(path), replacement)
-        static = isinstance(vars(holder).get(name), staticmethod)
+        static = isinstance(vars(holder).get(name), staticmethod | classmethod)
         self.set(holder, name, staticmethod(wrapper) if static else wrapper)
 
     def wrap_decorated(self, path: str, replacement: Callable[..., Any]) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pgworld import Backend
-from pgworld.collectives.backend import Part, StandIn
+from pgworld.backend import Part, StandIn
 
 _NO_OBJECT = list(pickle.dumps(None))
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pgworld import Communicator
-from pgworld.collectives.backend import spare_all_but
+from pgworld.backend import spare_all_but
 from pgworld_backends.packing import counts, even, packed, unpacking
 
 TIMEOUT = timedelta(minutes=10)

@@ -14,6 +14,7 @@ from pgworld.collectives.groups import Endpoint, Group, Member, members
 from pgworld.collectives.store import Store
 from pgworld.errors import UsageError
 from pgworld.isolation import torch_world
+from pgworld.isolation.compiling import never_compile
 from pgworld.isolation.rank import current_state
 from pgworld.patching import Patches, find
 from pgworld.rank_sets import format_ranks
@@ -238,6 +239,9 @@ def _update_default_group(original: Callable[[Any], None], group: Any) -> None:
         return original(group)
     state.torch_world.default_pg = group
     return None
+
+
+never_compile(_init_process_group, _new_group, _split_group, _destroy)
 
 
 def install(patches: Patches) -> None:

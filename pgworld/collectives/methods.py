@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from pgworld.collectives import work
@@ -54,6 +55,34 @@ def _describe_failure(original: Callable[..., dict[str, Any]], *args: Any, **kwa
     return {} if current() else original(*args, **kwargs)
 
 
+def _name(original: Callable[[Any], str], group: Any) -> str:
+    member = members.get(group)
+    return member.endpoint.owner.torch_world.pg_map[group][0] if member else original(group)
+
+
+def _on_cpu(group: Any) -> bool:
+    member = members.get(group)
+    return member is not None and member.endpoint.exchange.options.device == "cpu"
+
+
+def _name_for_torch(original: Callable[[Any], str], group: Any) -> str:
+    """torch takes any backend but gloo to mean that tensors belong on a GPU."""
+    return "gloo" if _on_cpu(group) else _name(original, group)
+
+
+def _preferred_device(original: Callable[[Any], torch.device], tensor: Any) -> torch.device:
+    return torch.device("cpu") if _on_cpu(tensor._process_group) else original(tensor)
+
+
+def _register_builtin_hook(original: Callable[..., None], model: Any, comm_hook_type: Any) -> None:
+    """The hooks in C++ need a kind of future that Python cannot make. torch has the same ones in Python."""
+    if model.process_group not in members:
+        return original(model, comm_hook_type)
+    name = f"{comm_hook_type.name.lower()}_hook"
+    hook = find(f"torch.distributed.algorithms.ddp_comm_hooks.default_hooks:{name}")
+    return model.register_comm_hook(model.process_group, hook)
+
+
 def install(patches: Patches) -> None:
     group = "torch.distributed:ProcessGroup"
     patches.wrap(f"{group}._get_sequence_number_for_group", _sequence_number)
@@ -62,6 +91,14 @@ def install(patches: Patches) -> None:
     for name in ("set_timeout", "_set_sequence_number_for_group"):
         if hasattr(find(group), name):
             patches.wrap(f"{group}.{name}", _ignored)
+    patches.wrap(f"{group}.name", _name)
+    patches.wrap(f"{group}._get_backend_name", _name_for_torch)
+    patches.wrap(
+        "torch.nn.parallel:DistributedDataParallel._register_builtin_comm_hook", _register_builtin_hook
+    )
+    sharded = "torch.distributed._shard.sharded_tensor.api"
+    method = f"{sharded}:ShardedTensor._get_preferred_device"
+    patches.once_imported(sharded, lambda: patches.wrap(method, _preferred_device))
     patches.wrap(f"{_C10D}:get_backend", _get_backend)
     patches.wrap(f"{_C10D}:_get_default_timeout", _default_timeout)
     patches.wrap("torch.distributed.c10d_logger:_get_msg_dict", _describe_failure)

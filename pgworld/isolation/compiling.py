@@ -69,7 +69,7 @@ def _count_own_entries(original: Callable[..., Any], frame: Any, entries: Any, *
     )
 
 
-class _CompileLock(threading.local):
+class CompileLock(threading.local):
     """Compiling patches much of torch, so a rank keeps its turn throughout, except in a collective.
 
     That makes the lock itself needless among ranks, and lets them all reach a collective made under it.
@@ -110,7 +110,7 @@ def install(patches: Patches) -> None:
     def patch_dynamo() -> None:
         patches.wrap(f"{_CONVERT}:GuardedCode.__init__", _guard_by_rank)
         patches.wrap(f"{_CONVERT}:compute_cache_size", _count_own_entries)
-        patches.set(find(f"{_CONVERT}:"), "compile_lock", _CompileLock(find(f"{_CONVERT}:compile_lock")))
+        patches.set(find(f"{_CONVERT}:"), "compile_lock", CompileLock(find(f"{_CONVERT}:compile_lock")))
         entry_type = find("torch.utils._config_module:_ConfigEntry")
         if hasattr(entry_type, "user_override"):
             _settings_by_rank(entry_type, patches)

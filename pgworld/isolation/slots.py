@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import enum
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -62,7 +61,7 @@ class Declaration:
     _made: tuple[Any, Slot | None] = (None, None)
 
     def resolve(self) -> Slot | None:
-        module = sys.modules[self.module]
+        module = find(f"{self.module}:")
         if self._made[0] is not module:
             try:
                 self._made = module, self.make()

@@ -155,7 +155,7 @@ TABLE: list[Declaration] = [
     private(f"{_CONTEXT_PARALLEL}._sharding_rules:_cp_strategy_contexts"),
     private(f"{_CONTEXT_PARALLEL}._sharding_rules:_original_strategies"),
     Declaration(f"{_CONTEXT_PARALLEL}._sharding_rules", _context_parallel_rules),
-    # torch.compile. The last rows matter when a rank hands over in the middle of compiling.
+    # torch.compile.
     setting("torch._dynamo.eval_frame:_stance"),
     setting("torch._dynamo.eval_frame:_in_optimized_module"),
     setting("torch._dynamo.utils:_error_on_graph_break"),
@@ -164,17 +164,6 @@ TABLE: list[Declaration] = [
     setting("torch._dynamo.distributed:_COMPILE_SYNC_PG", required=False),
     setting("torch._dynamo.compiled_autograd:compiled_autograd_enabled"),
     setting("torch._dynamo.compiled_autograd:in_compiled_autograd_region"),
-    private("torch._dynamo.pgo:_CODE_STATE", lambda _: None, Spread.NOBODY),
-    private("torch._dynamo.pgo:_INIT_CODE_STATE", lambda _: None, Spread.NOBODY),
-    private("torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER", lambda old: type(old)(), Spread.NOBODY),
-    setting("torch._dynamo.convert_frame:initial_global_state"),
-    setting("torch._dynamo.variables.torch_function:torch_function_mode_stack_state_mgr.stack"),
-    setting("torch.compiler:_is_compiling_flag", required=False),
-    setting("torch.compiler:_is_exporting_flag", required=False),
-    setting("torch.fx.traceback:should_preserve_node_meta", required=False),
-    private("torch.fx.traceback:current_meta", required=False),
-    setting("torch.fx.graph_module:_forward_from_src"),
-    setting("torch.fx._symbolic_trace:_is_fx_tracing_flag", required=False),
     # Libraries built on torch.distributed.
     *(
         private(f"accelerate.state:{name}._shared_state", _fresh, Spread.NOBODY, required=False)
@@ -183,3 +172,41 @@ TABLE: list[Declaration] = [
     private("tqdm.std:tqdm._instances", lambda _: weakref.WeakSet(), Spread.NOBODY),
     setting("lightning_utilities.core.rank_zero:rank_zero_only.rank", required=False),
 ]
+
+_PLAN_CACHES = ("all_plans", "final_save_plan", "global_plan", "metadata", "save_plan")
+_STEP_TRACKER = "torch.autograd.profiler:KinetoStepTracker"
+_FSDP_PROFILER = "torch.distributed.fsdp._debug_utils:SimpleProfiler"
+_AUTO_WRAP = "torch.distributed.fsdp.wrap:_ConfigAutoWrap"
+_ESTIMATOR = "torch.distributed._tools.runtime_estimator:RuntimeEstimator"
+
+# Every row makes every hand-over slower. These are swapped only once a rank has called the method.
+ON_USE: dict[str, list[Declaration]] = {
+    "pgworld.isolation.compiling:CompileLock.__enter__": [
+        private("torch._dynamo.pgo:_CODE_STATE", lambda _: None, Spread.NOBODY),
+        private("torch._dynamo.pgo:_INIT_CODE_STATE", lambda _: None, Spread.NOBODY),
+        private("torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER", lambda old: type(old)(), Spread.NOBODY),
+        setting("torch._dynamo.convert_frame:initial_global_state"),
+        setting("torch._dynamo.variables.torch_function:torch_function_mode_stack_state_mgr.stack"),
+        setting("torch.compiler:_is_compiling_flag", required=False),
+        setting("torch.compiler:_is_exporting_flag", required=False),
+        setting("torch.fx.traceback:should_preserve_node_meta", required=False),
+        private("torch.fx.traceback:current_meta", required=False),
+        setting("torch.fx.graph_module:_forward_from_src"),
+        setting("torch.fx._symbolic_trace:_is_fx_tracing_flag", required=False),
+    ],
+    "torch.distributed.checkpoint.default_planner:DefaultSavePlanner.__init__": [
+        contents(f"torch.distributed.checkpoint.planner:SavePlanner._cached_{name}") for name in _PLAN_CACHES
+    ],
+    "torch.distributed.checkpoint.default_planner:DefaultLoadPlanner.__init__": [
+        setting("torch.distributed.checkpoint._version:_derived_version")
+    ],
+    f"{_FSDP_PROFILER}.profile": [contents(f"{_FSDP_PROFILER}.{name}") for name in ("profiling", "results")],
+    f"{_AUTO_WRAP}.__enter__": [
+        setting(f"{_AUTO_WRAP}.{name}") for name in ("in_autowrap_context", "kwargs", "wrapper_cls")
+    ],
+    f"{_ESTIMATOR}.__enter__": [setting(f"{_ESTIMATOR}.fake_mode", required=False)],
+    "torch.profiler.profiler:profile.__init__": [
+        setting(f"{_STEP_TRACKER}._current_step"),
+        contents(f"{_STEP_TRACKER}._step_dict"),
+    ],
+}

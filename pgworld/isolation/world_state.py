@@ -1,6 +1,7 @@
 """All that the ranks of one world own, and the patches that every world needs."""
 
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -26,10 +27,10 @@ from pgworld.isolation import (
 )
 from pgworld.isolation.bindings import Bindings
 from pgworld.isolation.namespace import Namespace
-from pgworld.isolation.rank import RankState
+from pgworld.isolation.rank import RankState, current_state
 from pgworld.isolation.slots import Declaration, Slot
 from pgworld.isolation.swapping import Swapper
-from pgworld.isolation.table import TABLE
+from pgworld.isolation.table import ON_USE, TABLE
 from pgworld.options import Options
 from pgworld.patching import Patches, is_imported
 
@@ -38,6 +39,17 @@ def install(patches: Patches) -> None:
     python = (environment, imports, lifecycle, loggers, mocks, output)
     for kind in (*python, torch_world, mesh, compiling, profiling, intra_op, repairs, switches, forward_ad):
         kind.install(patches)
+    for method, route in _ON_USE_ROUTES.items():
+        patches.once_imported(method.partition(":")[0], partial(patches.wrap, method, route))
+
+
+def _claim_first(method: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if state := current_state():
+        state.isolation.claim(method, lambda: filter(None, (row.resolve() for row in ON_USE[method])))
+    return original(*args, **kwargs)
+
+
+_ON_USE_ROUTES = {method: partial(_claim_first, method) for method in ON_USE}
 
 
 class Isolation:

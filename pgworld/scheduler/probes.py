@@ -51,6 +51,12 @@ def only_paused(strand: Strand) -> bool:
     return any(_is_runnable(task) for task in os.listdir(_TASKS) if task not in python_threads)
 
 
+def sleeps_on_the_outside(strand: Strand) -> bool:
+    """Whether the strand is asleep on a timer, file or socket, rather than on another thread."""
+    call = _read(strand.native_id, "syscall").partition(" ")[0]
+    return call.isdigit() and call != _FUTEX and not _is_runnable(strand.native_id)
+
+
 def waits_for_a_thread(strand: Strand) -> bool:
     """Whether only another thread of this process can wake the strand: no timer, file or child will."""
     call = _read(strand.native_id, "syscall").split()

@@ -17,6 +17,7 @@ from pgworld.source import Origin, origin_of
 NOTICE_SECONDS = 15.0
 _TICK_SECONDS = 0.02
 _QUICK_TICK_SECONDS = 0.001
+_POLLING_LOOKS = 3
 _SPIN_SECONDS = 0.25
 _LONGEST_TURN_SECONDS = 10.0
 _UNWIND_SECONDS = 0.3
@@ -44,6 +45,7 @@ class Supervisor:
         self._progress = scheduler.progress
         self._turn, self._cpu = -1, -1.0
         self._lasting_frames: set[tuple[int, CodeType]] | None = None
+        self._idle_looks = 0
         self._noticed = False
         self._interrupts: list[BaseException] = []
 
@@ -131,16 +133,22 @@ class Supervisor:
         self._cpu = cpu
         if scheduler.turns != self._turn:
             self._turn, self._turn_since, self._spin_since = scheduler.turns, now, now
-            self._lasting_frames = None
+            self._lasting_frames, self._idle_looks = None, 0
         elif holder.held:
             if cpu == cpu_before and not holder.at_prompt:
                 self._give_notice(now - max(self._turn_since, self._quiet_since))
-        elif cpu == cpu_before:
-            if not probes.only_paused(holder) and probes.cpu_time(holder) == cpu:
-                scheduler.send_away(holder)
-                self._quick_until = now + 0.1
+        elif self._is_blocked(holder, cpu, cpu - cpu_before):
+            scheduler.send_away(holder)
+            self._quick_until = now + 0.1
         else:
             self._watch_for_spinning(holder, now)
+
+    def _is_blocked(self, holder: Strand, cpu: float, spent: float) -> bool:
+        if not spent:
+            return not probes.only_paused(holder) and probes.cpu_time(holder) == cpu
+        # Native code that polls, as FileStore does, uses a little CPU between its sleeps.
+        self._idle_looks = self._idle_looks + 1 if spent < _TICK_SECONDS / 10 else 0
+        return self._idle_looks > _POLLING_LOOKS and probes.sleeps_on_the_outside(holder)
 
     def _watch_for_spinning(self, holder: Strand, now: float) -> None:
         """A `for` loop ends by itself. A `while` loop may be waiting for another rank."""

@@ -70,6 +70,10 @@ WAITS = {
     "short unseen sleeps": polling(lambda: unpatched_sleep(0.0005)),
     "asyncio": polling(lambda: asyncio.run(asyncio.sleep(0.05))),
     "spinning": polling(lambda: None),
+    "file store": lambda folder: (
+        lambda: (store := dist.FileStore(str(folder / "store"))).get("key") and store,
+        lambda: dist.FileStore(str(folder / "store")).set("key", "1"),
+    ),
     "child process": child_process,
 }
 

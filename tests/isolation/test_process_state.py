@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import gc
 import io
+import itertools
 import logging
 import multiprocessing
 import os
@@ -162,7 +163,11 @@ def test_users_can_add_state_of_their_own(monkeypatch):
 
 @pytest.mark.parametrize(
     "row",
-    [row for row in table.TABLE if row.required and row.module.startswith("torch")],
+    [
+        row
+        for row in itertools.chain(table.TABLE, *table.ON_USE.values())
+        if row.required and row.module.startswith("torch")
+    ],
     ids=lambda row: row.path or row.module,
 )
 def test_torch_still_has_each_private_name(row):

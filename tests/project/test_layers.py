@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 import pgworld
+import pgworld.backend
 
 ROOT = Path(__file__).parents[2]
 # A module may import from its own layer and from those below.
 LAYERS = [
-    "__init__ __main__ cli shell doctor demo notebook pytest_plugin testing conformance",
+    "__init__ __main__ cli shell doctor demo notebook pytest_plugin testing conformance backend",
     "pictures",
     "launch world",
     "hosts",
@@ -60,4 +61,4 @@ def test_what_is_never_imported(folder, package):
 
 def test_backends_use_only_public_names():
     used = {".".join(name[1:]) for _, name in modules("backends") if name[0] == "pgworld"}
-    assert used and used <= {*pgworld.__all__, ""}
+    assert used and used <= {*pgworld.__all__, *(f"backend.{name}" for name in pgworld.backend.__all__)}

@@ -29,7 +29,7 @@ class UccBackend(Backend):
 
     @classmethod
     def torch_backend(cls, options: Options) -> str:
-        from pgworld.collectives.own_process import register
+        from pgworld.backend import register
 
         session = Session(library.load())
 

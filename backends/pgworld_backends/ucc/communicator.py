@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pgworld import Error, UnsupportedError
-from pgworld.collectives.backend import ProcessCommunicator
+from pgworld.backend import ProcessCommunicator
 from pgworld_backends.packing import counts, even, packed, unpacking
 from pgworld_backends.ucc.teams import DATATYPES, TAGS, Kind, Request, Team, finish
 

@@ -198,3 +198,25 @@ def forward_mode_and_parametrizations():
         inside = [forward_ad.unpack_dual(dual * dual).tangent.item(), layer.weight is first]
     dist.barrier()
     return inside, layer.weight is layer.weight
+
+
+def checkpoints_with_cached_plans():
+    model, folder = _fsdp(), common_folder()
+    planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+    for step in range(2):
+        fit(model, 1)
+        dcp.save(model.state_dict(), checkpoint_id=f"{folder}/{step}", planner=planner)
+    state = network(seed=5).state_dict()
+    dcp.load(state, checkpoint_id=f"{folder}/1")
+    return [tensor.sum().item() for tensor in state.values()]
+
+
+def sharded_tensors():
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+
+    tensor = sharded_tensor.ones(
+        sharding_spec.ChunkShardingSpec(0, [f"rank:{rank}/cpu" for rank in range(4)]), 8
+    )
+    tensor.local_tensor().mul_(dist.get_rank())
+    tensor.gather(0, whole := None if dist.get_rank() else torch.zeros(8))
+    return dist.get_rank() or whole.tolist()

@@ -42,6 +42,12 @@ def ddp_with_a_hook_that_communicates():
     return fit(model, 4)
 
 
+def ddp_with_a_static_graph_and_a_builtin_hook():
+    model = DDP(network(), static_graph=True, gradient_as_bucket_view=True)
+    model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    return [round(loss, 2) for loss in fit(model)]
+
+
 def ddp_with_sparse_gradients():
     torch.manual_seed(0)
     model = DDP(nn.Embedding(6, 2, sparse=True))
@@ -63,7 +69,9 @@ def fsdp1():
     model = FullyShardedDataParallel(
         network(dropout=0.2), device_id=torch.device("cpu"), auto_wrap_policy=policy
     )
-    return fit(model), model.clip_grad_norm_(1.0).item()
+    optimizer = torch.optim.Adam(model.parameters())
+    losses, norm = fit(model, optimizer=optimizer), model.clip_grad_norm_(1.0).item()
+    return losses, norm, len(FullyShardedDataParallel.optim_state_dict(model, optimizer)["state"])
 
 
 def fsdp2_with_checkpointing():
