@@ -89,8 +89,9 @@ def _main(role: str) -> None:
         print([times[0], statistics.median(times[1:])])
     else:
         dist.init_process_group("gloo")
-        bare = _steps()
+        before = _steps()
         joined = pgworld.run(_steps, host="torchrun")[0]
+        bare = {name: min(seconds, before[name]) for name, seconds in _steps().items()}
         if dist.get_rank() == 0:
             print(json.dumps([bare, joined]))
         dist.destroy_process_group()

@@ -20,6 +20,7 @@ import subprocess
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import NoReturn
@@ -96,6 +97,7 @@ def serve(descriptor: int) -> None:
     gc.disable()  # Importing makes many objects and little garbage.
     importlib.import_module("pgworld.hosts.worker.desk")
     importlib.import_module("pgworld.collectives.backend").backend_names()
+    _preload([])
     children: dict[int, tuple[int, str]] = {}
     wakeups, wakeup = socket.socketpair()
     wakeup.setblocking(False)
@@ -117,7 +119,6 @@ def serve(descriptor: int) -> None:
             if request == "preload":
                 _preload(argument)
                 continue
-            gc.freeze()  # A collection would write to every object, and so copy every page.
             if not (pid := os.fork()):
                 signal.set_wakeup_fd(-1)
                 for held in (requests, wakeups, wakeup):
@@ -139,6 +140,10 @@ def _preload(modules: Sequence[str]) -> None:
     for module in modules:
         with contextlib.suppress(ImportError):  # The caller's path may have grown since.
             importlib.import_module(module)
+    gc.freeze()  # A collection would write to every object, and so copy every page.
+    # These only unregister torch's operators, which would take as long as the rest of a short world.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
 
 
 def _reap(children: dict[int, tuple[int, str]]) -> None:

@@ -1,13 +1,7 @@
-import os
-
 import pytest
-from support.hosts import SIZE, engines
+from support.hosts import HOSTS, SIZE, engines
 
 import pgworld
-
-# test_torchrun.py runs pytest itself under torchrun, so that every process goes through the same tests.
-PROCESSES = pytest.param("processes", marks=pytest.mark.torch_facing)
-HOSTS = ["torchrun"] if "PGWORLD_TEST_TORCHRUN" in os.environ else ["threads", PROCESSES, "ipyparallel"]
 
 
 @pytest.fixture(scope="session")

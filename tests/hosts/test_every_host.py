@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support.hosts import SIZE
+from support.hosts import SIZE, torch_facing
 
 import pgworld
 from pgworld.collectives.recording import recording
@@ -88,6 +88,7 @@ def test_a_class_of_the_callers_comes_back_as_itself(world):
     assert Point.__init__ is method
 
 
+@torch_facing
 def test_tensors_come_back_with_their_views_and_gradients(world):
     def make():
         weight = torch.nn.Parameter(torch.ones(2))
@@ -111,6 +112,7 @@ def test_dtensor_shards_come_back(world):
     assert (shards[1].shape, shards[1].device_mesh.get_coordinate()[0]) == ((8,), 1)
 
 
+@torch_facing
 def test_wrapped_models_come_back_with_their_parameters(world):
     world.exec("""
         from torch.distributed.fsdp import fully_shard
@@ -148,6 +150,7 @@ def test_the_same_seed_gives_the_same_streams(host):
     assert len(set(draws)) == SIZE
 
 
+@torch_facing
 def test_nothing_is_printed_unasked(host, capfd):
     assert pgworld.run(lambda: dist.new_group().size(), host=host) == [SIZE] * SIZE
     assert capfd.readouterr() == ("", "")
@@ -175,6 +178,7 @@ def test_the_trace_is_gathered_and_outlasts_the_world(world):
     ]
 
 
+@torch_facing
 def test_a_program_may_make_and_destroy_its_own_groups(world):
     def program():
         dist.init_process_group("nccl", init_method="tcp://127.0.0.1:1")
@@ -190,6 +194,7 @@ def test_a_program_may_make_and_destroy_its_own_groups(world):
     assert_usable(world)
 
 
+@torch_facing
 def test_strided_views_move_the_right_elements(world):
     def exchange():
         table = torch.arange(6).reshape(2, 3) + 10 * dist.get_rank()
@@ -202,6 +207,7 @@ def test_strided_views_move_the_right_elements(world):
     assert world.run(exchange)[0] == [[10, 64, 12], [13, 76, 15]]
 
 
+@torch_facing
 def test_legal_orders_are_not_faults(world):
     def program():
         rank, groups = dist.get_rank(), [dist.new_group(), dist.new_group()]
@@ -246,6 +252,7 @@ def test_an_exception_keeps_its_type_attributes_cause_and_traceback(world):
     assert caught.traceback[-1].frame.code.raw.co_firstlineno == refuse.__code__.co_firstlineno
 
 
+@torch_facing
 def test_variables_groups_and_models_survive_an_exception(world):
     world.exec("""
         pair = dist.new_group([0, 1])
@@ -284,6 +291,7 @@ def test_a_mismatch_is_reported_before_any_data_moves(world, source, field):
     assert_usable(world)
 
 
+@torch_facing
 def test_a_deadlock_names_each_ranks_call_number_and_line(world):
     with pytest.raises(pgworld.DeadlockError, match="Rank 3 had already finished") as caught:
         world.exec("dist.barrier()\nif rank < 3: dist.all_reduce(torch.ones(2))")

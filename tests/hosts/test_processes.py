@@ -51,6 +51,19 @@ def test_a_rank_that_will_not_unwind_does_not_hold_up_the_error(processes, monke
         assert processes.exec(SUM) == [2, 2]
 
 
+def test_a_run_that_ends_while_ranks_make_groups_strands_none(processes):
+    processes.exec("import os, signal\nkept = rank")
+    for _ in range(4):
+        with pytest.raises(KeyboardInterrupt):
+            processes.exec("""
+                if rank == 0:
+                    os.kill(os.getpid(), signal.SIGURG)
+                while True:
+                    dist.destroy_process_group(dist.new_group())
+            """)
+    assert processes["kept"] == [0, 1]
+
+
 def test_a_dropped_send_still_arrives(processes):
     source = """
         import gc

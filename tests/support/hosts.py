@@ -7,7 +7,16 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 SIZE = 4
+# test_clusters.py runs pytest itself under torchrun, so that every process goes through the same tests.
+HOSTS = ["torchrun"] if "PGWORLD_TEST_TORCHRUN" in os.environ else ["threads", "processes", "ipyparallel"]
+torch_facing = pytest.mark.parametrize(
+    "host",
+    [pytest.param(host, marks=[pytest.mark.torch_facing] * (host == "processes")) for host in HOSTS],
+    indirect=True,
+)
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 ON_LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 

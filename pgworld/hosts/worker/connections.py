@@ -7,6 +7,7 @@ holds the group goes on working, the `ProcessGroup` stays as a handle, and its c
 import contextlib
 import hashlib
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -24,6 +25,7 @@ from pgworld.hosts.worker.notices import Label, group_of
 from pgworld.options import Options
 from pgworld.patching import Patches, find
 from pgworld.rank_sets import format_ranks
+from pgworld.scheduler import Unwind
 from pgworld.source import find_site
 
 _C10D = "torch.distributed.distributed_c10d"
@@ -44,6 +46,11 @@ class Connection:
     """The one that moves its data, or None if it is cut."""
     replacement: Any = None
     """`live`, boxed, unless that is `handle`."""
+
+    def drop(self) -> None:
+        # The box must not be the last owner: it would hold the GIL while it joins threads that need it.
+        self.replacement = None
+        self.live = None
 
 
 class Connections:
@@ -137,7 +144,7 @@ class Connections:
         self.cut()
         for connection in sorted({self._default, *self.by_handle.values()}, key=lambda c: c.label.key):
             counts = [inventories[rank][0].get(connection.label.key, -1) for rank in connection.label.ranks]
-            connection.live = connection.replacement = None
+            connection.drop()
             connection.member.collectives, connection.member.counted_from = max(counts), 0
             if min(counts) >= 0:
                 self._connect(connection)
@@ -157,6 +164,7 @@ class Connections:
         self.cut()
         for group, connection in self.by_handle.items():
             _withdraw(group)
+            connection.drop()
             if group in self._inherited:
                 self._enter(connection, *self._inherited[group])
         inherited = self._default.handle in self._inherited
@@ -179,6 +187,16 @@ class Connections:
         self.provide_default_group(dist.Backend(given.get("backend") or self._default.backend))
 
     def _new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._ledger.connecting.add(threading.get_ident())
+            made = self._make_group(original, *args, **kwargs)
+        finally:
+            self._ledger.connecting.discard(threading.get_ident())
+        if self._ledger.stopping:
+            raise Unwind
+        return made
+
+    def _make_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = creation._arguments(original, args, kwargs)
         ranks, name, tag = (
             tuple(map(int, given["global_ranks_in_group"])),
@@ -223,6 +241,8 @@ class Connections:
         if group is not self._default.handle:
             connection = self.by_handle.pop(group, None)
             original(connection.live if connection and connection.live else group)
+            if connection:
+                connection.drop()
 
     def _on_live_group(self, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
         connection = self.by_handle.get(group)

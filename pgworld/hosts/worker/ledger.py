@@ -18,8 +18,10 @@ from pgworld.errors import MismatchError
 from pgworld.hosts.worker import notices
 from pgworld.hosts.worker.notices import Board, Label, Notice
 from pgworld.options import Options
+from pgworld.scheduler import Unwind
 from pgworld.source import Site
 
+_LEAVING = b"-"
 _MOST_NOTICES = 4096
 _MOST_RECENT = 64
 _SECONDS_FOR_LATECOMERS = 0.5
@@ -64,6 +66,10 @@ class Ledger:
         """The latest calls for which a GPU's stream waits in the thread's place."""
         self.polled: tuple[Entry, float] | None = None
         """The call that `is_completed` last said no to, and when."""
+        self.stopping = False
+        """The run has failed, and this rank is being unwound."""
+        self.connecting: set[int] = set()
+        """Threads that are making a group. Unwinding one would strand its peers inside the backend."""
         self.recorders: list[list[Call]] = []
         self._trace: collections.deque[tuple[Call, bytes]] = collections.deque(maxlen=options.trace_limit)
         self._lines: dict[Any, tuple[bytes, Site]] = {}
@@ -141,7 +147,7 @@ class Ledger:
         for lines in self._watch(entry):
             if len(lines) >= size or time.monotonic() > deadline:
                 break
-        self._dispute([entry._replace(line=line) for line in lines])
+        self._dispute([entry._replace(line=line) for line in lines if line != _LEAVING])
 
     def _watch(self, entry: Entry) -> Iterator[list[bytes]]:
         for count in itertools.count(1):
@@ -149,22 +155,35 @@ class Ledger:
             time.sleep(min(count * 0.0002, 0.02))
 
     def meet(self, call: Call, label: Label, series: str) -> str:
-        """For `new_group`: wait for the members, where a backend would wait unseen. Returns a key for it."""
+        """For `new_group`: wait for the members, where a backend would wait for good. Returns a key for it.
+
+        Once this returns on one member it does on all, and they must all go on to connect.
+        """
         ranks, channel = call.members or (), f"new:{series}"
         self.turns[channel] = turn = self.turns.get(channel, 0) + 1
-        entry = Entry(Notice.write(call, label), 0, channel, turn)
+        entry, key = Entry(Notice.write(call, label), 0, channel, turn), self._key(channel, turn)
+
+        def is_agreed(lines: list[bytes]) -> bool:
+            """All read the lines in one order, so all find the same."""
+            missing = set(ranks)
+            for claim in map(notices.read, itertools.takewhile(_LEAVING.__ne__, lines)):
+                if claim.members != ranks:
+                    self._end_with(entry, len(label.ranks))
+                missing.discard(claim.rank)
+                if not missing and call.rank in ranks:
+                    return True
+            return call.rank not in ranks
 
         def await_members() -> None:
             for lines in self._watch(entry):
-                claims = list(map(notices.read, lines))
-                if any(claim.members != ranks for claim in claims):
-                    self._end_with(entry, len(label.ranks))
-                if call.rank not in ranks or {claim.rank for claim in claims}.issuperset(ranks):
+                if is_agreed(self._board.post(key, _LEAVING) if (leaving := self.stopping) else lines):
                     return
+                if leaving:
+                    raise Unwind
 
         # Each rank making a group of only itself works on real backends, whatever the others name.
         if ranks != (call.rank,):
-            self._board.post(self._key(channel, turn), entry.line)
+            self._board.post(key, entry.line)
             self.wait(entry, await_members)
         return f"{self._key(series, turn)}.{ranks[0]}"
 

@@ -42,7 +42,6 @@ class Watch:
         self._lookout = Lookout(ledger)
         self.armed = False
         """The program is running, and so may be unwound."""
-        self.unwound = False
         self.stack = ""
         self._signals, self._wakeup = os.pipe()
         os.set_blocking(self._signals, False)
@@ -55,7 +54,7 @@ class Watch:
 
     @contextlib.contextmanager
     def watching(self, taking_part: Sequence[int], timeout: float | None) -> Iterator[None]:
-        self._taking_part, self.unwound, self.stack = taking_part, False, ""
+        self._taking_part, self._ledger.stopping, self.stack = taking_part, False, ""
         self._read_signals()
         over = threading.Event()
         thread = threading.Thread(target=self._watch, args=(over, timeout), name="pgworld watch", daemon=True)
@@ -76,7 +75,7 @@ class Watch:
 
     def arm(self) -> None:
         self.armed = True
-        if self.unwound:
+        if self._ledger.stopping:
             raise Unwind
 
     def stop(self, verdict: Verdict) -> None:
@@ -93,14 +92,14 @@ class Watch:
 
     def dispute(self, entries: list[Entry]) -> NoReturn:
         self.stop(Verdict("mismatch", entries))
-        self.unwound = True
+        self._ledger.stopping = True
         raise Unwind
 
     def start_over(self) -> None:
         self._publish(Standing())
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if self.armed and self.unwound:
+        if self.armed and self._ledger.stopping and threading.get_ident() not in self._ledger.connecting:
             raise Unwind
 
     def _read_signals(self) -> bytes:
@@ -137,7 +136,7 @@ class Watch:
         self._unwind(over)
 
     def _unwind(self, over: threading.Event) -> None:
-        self.stack, self.unwound = self._lookout.stack(), True
+        self.stack, self._ledger.stopping = self._lookout.stack(), True
         while not over.is_set():
             signal.pthread_kill(self._lookout.main, STOP_SIGNAL)
             self._cut()

@@ -135,7 +135,7 @@ class Worker:
             except BaseException as error:
                 places = [place for place in exceptions.places_of(error) if place[0] != contextlib.__file__]
                 # A library may have turned the Unwind into an exception of its own.
-                if isinstance(error, Unwind) or watch.unwound:
+                if isinstance(error, Unwind) or ledger.stopping:
                     report.unwound_at = places
                 else:
                     watch.stop(Verdict("failure"))
@@ -145,7 +145,7 @@ class Worker:
                     traceback.format_tb(without_own_frames(error.__traceback__))
                 )
         report.verdict = watch.verdict()
-        report.broken = self._kernels.broken or watch.unwound
+        report.broken = self._kernels.broken or ledger.stopping
         report.calls, report.call_count = ledger.take_trace()
         return report
 
