@@ -83,7 +83,7 @@ print(json.dumps([result.losses for result in world["result"]]))"""
 
 def test_the_clinic_runs_and_its_exercises_have_their_faults(course, tmp_path):
     exercises = tagged(course.read(LESSONS[CLINIC]), "exercise")
-    faults = ["DeadlockError", "MismatchError", "AssertionError"]
+    faults = ["MismatchError", "MismatchError", "AssertionError"]
     cells = [
         cell.source.replace("%%ranks", f"%%raises {fault}").replace("raise NotImplementedError", "")
         for cell, fault in zip(exercises, faults, strict=True)
