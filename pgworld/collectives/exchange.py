@@ -74,6 +74,8 @@ class Exchange:
             strand.woke_peers = call.direct
 
     def wait(self, call: Call, timeout: float | None = None) -> None:
+        if call.done and local.strand is None:
+            _release(call)  # The caller has been handed a result, and waits for it.
         if not call.settled:
             strand = self._enter(call)
             call.busy_before_wait = perf_counter() - strand.owner.clock_origin

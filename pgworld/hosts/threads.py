@@ -21,7 +21,7 @@ from pgworld.isolation.copies import Survey
 from pgworld.isolation.rank import RankState
 from pgworld.isolation.world_state import Isolation
 from pgworld.options import Options
-from pgworld.scheduler import Scheduler, Strand, Supervisor, Unwind, current, floor, lending, stalls
+from pgworld.scheduler import Scheduler, Strand, Supervisor, Unwind, current, floor, lending, stalls, traps
 from pgworld.scheduler.threads import MainThread, runs_users_code
 from pgworld.source import format_stack
 from pgworld.trace import Trace
@@ -151,6 +151,7 @@ class ThreadHost(Host):
                 result = task()
             finally:
                 strand.held, strand.interruptible_holds = 1, 0
+                traps.take_delivery()
             outcome.results[state.rank] = result
             self._worked.append(((self.exchange.runs, state.rank), time.perf_counter() - state.clock_origin))
             self.exchange.flush()

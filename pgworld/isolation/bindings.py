@@ -7,7 +7,7 @@ copying, and see the running rank's value wherever they were defined.
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from pgworld.errors import UsageError
@@ -77,8 +77,8 @@ class Bindings:
             )
         return versions
 
-    def extend(self, code: CodeType | None, package: str) -> None:
-        """During a run: bind what a module that ranks import for themselves can reach in shared ones."""
+    def extend(self, code: CodeType | None, package: str, module: ModuleType | None = None) -> None:
+        """During a run: bind what code that has just come to light can reach in shared modules, such as `module`."""
         if code is None:
             return
         private = {
@@ -87,6 +87,7 @@ class Bindings:
         private.add(id(self._isolation.namespace.shared))
         reach = Reach(skip=lambda place: place.key in self._bound or self._is_in(place, private))
         reach.code(code, None, package)
+        reach.module(module)
         reach.finish()
         self._bind(reach)
 

@@ -13,6 +13,9 @@ _FLAG_BITS = {
 }
 """How many low bits of an argument are flags, rather than part of the index of a name."""
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_TAKE_NAMES = {"getattr", "setattr", "vars", "__dict__", "modules", "__import__"}
+"""Where these appear, a string may be the name of a variable or a module."""
+_LONGEST_NAME = 100
 _GLOBAL_STORES = ("STORE_GLOBAL", "DELETE_GLOBAL")
 _ATTRIBUTE_STORES = ("STORE_ATTR", "DELETE_ATTR")
 
@@ -26,7 +29,7 @@ class Usage:
     global_stores: set[str] = field(default_factory=set)
     attribute_stores: set[str] = field(default_factory=set)
     dotted_stores: set[tuple[str, ...]] = field(default_factory=set)
-    """`a.b.c = ...` as `("a", "b", "c")`."""
+    """`a.b.c = ...` as `("a", "b", "c")`. The first name is empty if the object is computed."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -38,6 +41,15 @@ def usage_of(code: CodeType) -> Usage:
         pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
         usage.names.update(code.co_names)
         _read_instructions(code, usage)
+        words = {
+            constant for constant in code.co_consts if type(constant) is str and len(constant) < _LONGEST_NAME
+        }
+        if not _TAKE_NAMES.isdisjoint(code.co_names):
+            usage.names |= words
+            usage.imports |= words
+        if "setattr" in code.co_names:
+            usage.attribute_stores |= words
+            usage.dotted_stores |= {("", word) for word in words if word.isidentifier()}
     return usage
 
 
@@ -64,6 +76,6 @@ def _read_instructions(code: CodeType, usage: Usage) -> None:
                 usage.imports.add(names[argument >> _FLAG_BITS[op]])
             elif op in _ATTRIBUTE_STORES:
                 usage.attribute_stores.add(names[argument])
-                if chain and chain[0] != "self":
-                    usage.dotted_stores.add((*chain, names[argument]))
+                if chain[:1] != ("self",):
+                    usage.dotted_stores.add((*(chain or [""]), names[argument]))
             chain = ()

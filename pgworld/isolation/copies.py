@@ -37,6 +37,7 @@ _SHARED = (
     np.memmap,
     random.SystemRandom,
 )
+_IMMUTABLE_TYPE = 1 << 8
 CACHED_FUNCTION = type(functools.cache(abs))
 
 
@@ -44,7 +45,7 @@ def is_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
     file = vars(module).get("__file__") if module else None
     if file is None:  # Defined in a notebook or by `exec`, unless it is built in.
-        return kind.__module__ == "__main__" or (module is None and "." not in kind.__module__)
+        return kind.__module__ == "__main__" or (module is None and not kind.__flags__ & _IMMUTABLE_TYPE)
     return origin_of(file) == Origin.USER
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from pgworld.isolation.rank import current_state
 from pgworld.isolation.slots import ABSENT, Spread, attribute_slot, item_slot, same
 from pgworld.patching import Patches
-from pgworld.source import Origin, origin_of
+from pgworld.source import Origin, find_site, origin_of
 
 if TYPE_CHECKING:
     from pgworld.isolation.world_state import Isolation
@@ -29,6 +29,7 @@ class Imports:
         self._private_packages = tuple(f"{name}." for name in private_packages)
         self._installed_packages = set(sys.stdlib_module_names)
         self._depth = _Depth()
+        self._imported_by_name: set[tuple[Any, ModuleType]] = set()
         self.private: set[str] = set()
         for name in list(sys.modules) if private_packages else ():
             if f"{name}.".startswith(self._private_packages) and not _is_native(sys.modules[name]):
@@ -40,6 +41,8 @@ class Imports:
 
     def load(self, name: str, load: Callable[[], ModuleType]) -> ModuleType:
         if name in sys.modules:
+            if name not in self.private and _is_users(sys.modules[name]):
+                self._bind_import_by_name(sys.modules[name])
             return load()
         spec = self._private_spec(name)
         if spec is None:
@@ -50,6 +53,13 @@ class Imports:
             with contextlib.suppress(AttributeError, ImportError, SyntaxError):
                 self._isolation.bindings.extend(spec.loader.get_code(name), spec.parent)
         return load()
+
+    def _bind_import_by_name(self, module: ModuleType) -> None:
+        """`importlib.import_module` has found one of the caller's modules, which no bytecode names."""
+        code = find_site(sys._getframe()).code
+        if (code, module) not in self._imported_by_name:
+            self._imported_by_name.add((code, module))
+            self._isolation.bindings.extend(code, "", module)
 
     def _private_spec(self, name: str) -> Any:
         top, parent = name.partition(".")[0], name.rpartition(".")[0]

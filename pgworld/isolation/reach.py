@@ -61,20 +61,30 @@ class Reach:
         self._home, self._skip = home, skip
         self._names: set[str] = set()
         self._attribute_stores: set[str] = set()
+        self._stores_to_unknown: set[str] = set()
+        self._handed_modules: dict[int, Any] = {}
+        """Modules that code gets as values. It may assign to them through any variable."""
         self._scopes: dict[int, Any] = {}
         self._seen: set[int] = set()
         self._pending: list[Any] = []
 
-    def value(self, value: Any) -> Survey:
+    def value(self, value: Any, handed: bool = True) -> Survey:
         survey = Survey(value)
+        if handed:
+            self.module(value)
         self._pending += [*survey.shared.values(), *{type(part) for part in survey.copied.values()}]
         return survey
+
+    def module(self, module: Any) -> None:
+        if type(module) is types.ModuleType:
+            self._handed_modules[id(module)] = module
+            self._pending.append(module)
 
     def place(self, place: Place, assigned: bool = False) -> None:
         if self._skip(place):
             return
         if place.key not in self.places:
-            self.places[place.key] = place, self.value(place.read())
+            self.places[place.key] = place, self.value(place.read(), handed=place.local)
         if assigned:
             self.assigned.add(place.key)
 
@@ -87,7 +97,8 @@ class Reach:
         self._attribute_stores |= usage.attribute_stores
         for name in usage.imports:
             candidates = (name, name.partition(".")[0], f"{package}.{name}".rstrip("."))
-            self._pending += [sys.modules[found] for found in candidates if found in sys.modules]
+            for found in candidates:
+                self.module(sys.modules.get(found))
         if scope is not None:
             names = (
                 scope.keys() if usage.global_loads & _LOOKS_UP_ANY_NAME else usage.global_loads & scope.keys()
@@ -102,6 +113,8 @@ class Reach:
                 holder = vars(holder).get(step) if isinstance(holder, types.ModuleType | type) else None
             if isinstance(holder, types.ModuleType | type | types.FunctionType) and not name.startswith("__"):
                 self.place(_attribute(holder, name), assigned=True)
+            elif holder is None and not middle:
+                self._stores_to_unknown.add(name)
 
     def finish(self) -> None:
         """Follow everything found so far, until nothing new turns up."""
@@ -111,6 +124,8 @@ class Reach:
                 self._follow(self._pending.pop())
             count = len(self.places)
             for scope in list(self._scopes.values()):
+                for name in self._stores_to_unknown if id(scope) in self._handed_modules else ():
+                    self.place(_attribute(scope, name), assigned=True)
                 for name in self._names & vars(scope).keys():
                     if not name.startswith("__"):
                         stored = name in self._attribute_stores and not hasattr(vars(scope)[name], "__get__")

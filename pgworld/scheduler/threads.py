@@ -38,7 +38,8 @@ class MainThread:
         scheduler.await_start(strand)
         strand.owner.enter_thread()
         while self._job is not None:
-            context.run(self._job)
+            with contextlib.suppress(Unwind):  # Whatever happens, the turn must be passed on.
+                context.run(self._job)
             self._job = None
             if not strand.main:  # A run gave up on this thread, and the rank has another by now.
                 break
@@ -84,6 +85,7 @@ def start_thread(original: Callable[[threading.Thread], None], thread: threading
                     threading.excepthook(threading.ExceptHookArgs([*sys.exc_info(), thread]))
                 finally:
                     strand.held = 1
+                    traps.take_delivery()
         finally:
             strand.owner.leave_thread()
             scheduler.finish(strand, State.DONE)

@@ -24,6 +24,10 @@ def throw(strand: Strand, error: type[BaseException] | None) -> None:
     _set_async_error(strand.thread.ident, id(error) if error else None)
 
 
+def take_delivery() -> None:
+    """An exception that was thrown in arrives at the next call of a Python function. This can be that call."""
+
+
 def frames_of(strand: Strand) -> list[FrameType]:
     """Innermost first."""
     frames = []

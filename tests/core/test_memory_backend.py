@@ -203,3 +203,17 @@ def test_finished_calls_let_go_of_their_tensors():
     functional.all_gather_tensor(tensors.pop(), 0, dist.group.WORLD).wait()
     dist.barrier()
     assert [reference() for reference in references] == [None] * 4
+
+
+@pytest.mark.torch_facing
+def test_the_caller_can_use_results_that_no_rank_waited_for():
+    from torch.distributed import _functional_collectives as functional
+
+    def main():
+        tensor = torch.ones(1)
+        return functional.all_reduce(tensor, "sum", dist.group.WORLD), dist.all_reduce(tensor, async_op=True)
+
+    results = pgworld.run(main, world_size=2)
+    gc.collect()
+    for pending, work in results:
+        assert work.wait() and (pending + 1).item() == 3 and work.result()[0].item() == 2

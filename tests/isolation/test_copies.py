@@ -177,5 +177,5 @@ def test_bytecode_is_read_as_dis_reads_it(module):
     assert (
         usage.global_loads == found["LOAD_GLOBAL"] | found["LOAD_NAME"] | found["LOAD_FROM_DICT_OR_GLOBALS"]
     )
-    assert usage.imports == found["IMPORT_NAME"]
-    assert usage.attribute_stores == found["STORE_ATTR"] | found["DELETE_ATTR"]
+    assert usage.imports >= found["IMPORT_NAME"]
+    assert usage.attribute_stores >= found["STORE_ATTR"] | found["DELETE_ATTR"]

@@ -105,3 +105,28 @@ def test_what_an_installed_package_does_on_import_happens_to_every_rank(write):
 def test_a_missing_module_is_reported_as_usual():
     with pytest.raises(ModuleNotFoundError, match="no_such_package"):
         pgworld.run(importlib.import_module, "no_such_package.part", world_size=2)
+
+
+WAYS_TO_A_MODULE = {
+    "closure": lambda module, name: lambda: module,
+    "import_module": lambda module, name: None,
+    "sys.modules": lambda module, name: lambda: sys.modules["config"],
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_A_MODULE)
+def test_attributes_of_the_callers_module_however_it_is_reached(write, way):
+    write("config.py", "old = None\nseen = []\n")
+    module = importlib.import_module("config")
+    get, name = WAYS_TO_A_MODULE[way](module, "config"), "config"
+
+    def main():
+        config, rank = importlib.import_module(name) if way == "import_module" else get(), dist.get_rank()
+        config.old = config.new = rank
+        config.seen.append(rank)
+        setattr(config, "by_name", rank)  # noqa: B010
+        dist.barrier()
+        return config.old, config.new, config.seen, config.by_name
+
+    assert pgworld.run(main, world_size=2) == [(0, 0, [0], 0), (1, 1, [1], 1)]
+    assert (module.old, module.seen, hasattr(module, "new")) == (None, [], False)
