@@ -22,7 +22,10 @@ _CARD = (
     "border:1px solid rgba(128,128,128,0.35);border-radius:4px"
 )
 _LABEL = "font-size:0.85em;font-weight:600;opacity:0.7;white-space:nowrap"
-_TEXT = "margin:0;padding:0;background:none;font-size:13px;white-space:pre-wrap;overflow-wrap:anywhere"
+_TEXT = (
+    "font-family:Menlo,Consolas,monospace;"
+    "margin:0;padding:0;background:none;font-size:13px;white-space:pre-wrap;overflow-wrap:anywhere"
+)
 
 
 class _Row(NamedTuple):

@@ -19,7 +19,7 @@ from pgworld.isolation.rank import RankState
 from pgworld.options import Options
 from pgworld.scheduler import Scheduler, Strand, Wait
 from pgworld.scheduler.strand import local
-from pgworld.source import find_site
+from pgworld.source import Site, find_site
 
 _FRONT_END = (
     "distributed_c10d.py",
@@ -50,6 +50,7 @@ class Exchange:
         """For each group that is being made, the calls of `new_group` so far, members' or not."""
         self.disputes: list[Call] = []
         """One such list, in which the calls name different members."""
+        self._last_site = Site(None, 0, ())
         self._deferred: list[Round] = []
 
     def perform(self, call: Call) -> None:
@@ -166,6 +167,11 @@ class Exchange:
     def _admit(self, call: Call) -> Strand:
         call.strand = strand = self._enter(call)
         site = find_site(sys._getframe(3))
+        if site[0] is self._last_site[0] and site == self._last_site:
+            site = (
+                self._last_site
+            )  # The fewer objects the trace keeps, the less the garbage collector visits.
+        self._last_site = site
         call.site = (
             site if site.code or not strand.started_at else strand.started_at._replace(through=site.through)
         )

@@ -12,8 +12,9 @@ from pgworld.source import Site
 E = TypeVar("E", bound=CollectiveError)
 Row = tuple[CallReport, str]
 """With the short form of its place."""
-_MOST_ROWS = 8
+_MOST_ROWS = 6
 _MOST_SOURCE = 90
+_WIDEST_ROW = 110
 
 SAME_ORDER = "Every rank of a group must issue the same collectives in the same order."
 _RULES = {
@@ -137,6 +138,12 @@ def table(rows: Sequence[Row]) -> list[str]:
     ]
     widths = [max((len(cells[i]) for cells in shown if any(cells[i + 1 :])), default=0) for i in range(4)]
     lines = ["  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in shown]
+    if any(len(line) > _WIDEST_ROW for line in lines):
+        pairs = (
+            (f"  {ranks:{widths[0]}}  {call}", f"{'':{widths[0] + 6}}{place}  {source}")
+            for ranks, call, place, source in shown
+        )
+        lines = [line.rstrip() for pair in pairs for line in pair if line.strip()]
     if rest := [rank for report, _ in rows[_MOST_ROWS:] for rank in report.ranks]:
         lines.append(f"  ... and {len(rows) - _MOST_ROWS} more, on {format_ranks(rest)}")
     return lines
