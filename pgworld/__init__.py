@@ -30,12 +30,12 @@ if TYPE_CHECKING:
     from pgworld.isolation.extending import own
     from pgworld.isolation.torch_world import RankWorld
     from pgworld.launch import run, spawn
+    from pgworld.measuring.marking import tracing
+    from pgworld.measuring.memory_tracker import track_memory
     from pgworld.options import Options
     from pgworld.pictures import Picture, show
     from pgworld.trace import Trace
-    from pgworld.trace.marking import tracing
     from pgworld.trace.memory import Memory
-    from pgworld.trace.memory_tracker import track_memory
     from pgworld.world import World
 
 __version__ = "0.1.0"
@@ -50,8 +50,8 @@ _LAZY = {
     "run": "launch",
     "Memory": "trace.memory",
     "Picture": "pictures",
-    "tracing": "trace.marking",
-    "track_memory": "trace.memory_tracker",
+    "tracing": "measuring.marking",
+    "track_memory": "measuring.memory_tracker",
     "show": "pictures",
     "Trace": "trace",
     "spawn": "launch",

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 # A module may import from its own layer and from those below.
 LAYERS = [
     "__init__ __main__ cli shell doctor demo notebook pytest_plugin testing conformance backend",
-    "pictures",
+    "pictures measuring",
     "launch world",
     "hosts",
     "collectives",

@@ -1,0 +1,1 @@
+"""Blocks that measure what ranks do: their calls, and their memory."""
