@@ -1,4 +1,4 @@
-"""Costs that should not grow. Each row's peer is its own baseline, so a target of 0.5x means "at most twice"."""
+"""Costs that should not grow. A row's peer is its own baseline, so a target of 0.5x means "at most twice"."""
 
 import subprocess
 import sys
@@ -15,7 +15,7 @@ from benchmarks import launchers
 from benchmarks.harness import Row, median_seconds
 from benchmarks.workloads import collective, training
 
-_IMPORT = "import torch, time; t = time.perf_counter(); import pgworld; pgworld.World; print(time.perf_counter() - t)"
+_IMPORT = "import torch, time; t = time.time(); import pgworld; pgworld.World; print(time.time() - t)"
 _SMALL_WORK = "from benchmarks.suites.scaling import small_work; small_work()"
 
 

@@ -1,7 +1,7 @@
 """One rank's part in one collective, send or receive."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +12,6 @@ from pgworld.source import Site
 if TYPE_CHECKING:
     from pgworld.collectives.groups import Member, Round
 
-Entry: TypeAlias = Tensor | list[Tensor] | None
-"""One tensor, or one for each member of the group."""
 Spec = tuple[torch.dtype, torch.Size, bool | None]
 """A tensor's dtype, its shape, and whether it is contiguous (None if it is sparse)."""
 
@@ -40,7 +38,8 @@ class Signature(NamedTuple):
     outputs: list[Any]
 
 
-def spec_of(entry: Entry) -> Any:
+def spec_of(entry: Any) -> Any:
+    """An entry is one tensor, a list with one for each member of the group, or None."""
     if entry is None:
         return None
     if type(entry) is list:

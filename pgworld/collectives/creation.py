@@ -138,7 +138,7 @@ def _init_process_group(original: Callable[..., None], *args: Any, **kwargs: Any
     else:
         _label(endpoint, world.default_pg, backend, world.pg_map[world.default_pg][1])
     endpoint.initialised_itself = True
-    # A real rendezvous waits for everyone. Here a rank is ready without calling, so wait only for those that can run.
+    # A real rendezvous waits for all. Here a rank need not call, so wait only for those that can run.
     strand = current()
     assert strand is not None
     strand.scheduler.wait_until(strand, bool, Wait.COURTESY, "is in init_process_group")

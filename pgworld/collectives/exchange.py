@@ -59,7 +59,7 @@ class Exchange:
         call.waiters = (strand,)
         call.busy_before_wait = call.busy_before
         waiters = self._post(call)
-        # Ranks go on in order after the program's own calls. After a library's, that is not worth a hand-over.
+        # Ranks go on in order after the program's own calls. After a library's, it is not worth a hand-over.
         if len(waiters) > 1 and call.direct:
             self.scheduler.take_turns(strand, waiters)
         elif waiters:

@@ -51,7 +51,7 @@ def _default_timeout(original: Callable[[str], Any], backend: str) -> Any:
 
 
 def _describe_failure(original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
-    """torch logs NCCL's version on any error if the backend is named nccl, which fails where NCCL is absent."""
+    """On any error of a backend named nccl, torch logs NCCL's version, which fails where it is absent."""
     return {} if current() else original(*args, **kwargs)
 
 

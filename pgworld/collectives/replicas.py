@@ -106,7 +106,7 @@ def assert_replicated(thing: Any, group: Any = None, *, atol: float = 0.0) -> No
                 ]
                 odd = format_ranks(ranks[place] for place in places if differences[place] > atol)
                 headline = f"{name} differs between rank {ranks[places[0]]} and {odd}, by up to {largest:.3g}"
-                advice = "Start from the same seed or broadcast it, and change it only with data that all ranks share."
+                advice = "Start from one seed or a broadcast, and update it only from shared data."
                 raise reports.build(
                     DivergenceError, headline, rows, [advice], name=name, max_difference=largest
                 )

@@ -188,7 +188,7 @@ def mismatch(calls: Sequence[Call], field: str, detail: str | None = None) -> Mi
     return build(MismatchError, headline, call_rows(calls), advice, field=field)
 
 
-BRANCH = "Look for a branch, a loop or an early return that depends on the rank, and move the collective out of it."
+BRANCH = "Look for a branch, loop or early return that depends on the rank, or for uneven batches."
 
 
 def changed_in_flight(call: Call) -> RaceError:

@@ -30,7 +30,7 @@ for _key in (
 ):
     _HIDDEN |= torch._C.DispatchKeySet(getattr(_KEYS, _key))
 unseen = partial(find("torch._C:_ExcludeDispatchKeyGuard"), _HIDDEN)
-"""Inside this, operators escape dispatch modes, autograd and version counters, as a real backend's writes do."""
+"""In this, operators escape dispatch modes, autograd and version counters, as a real backend's writes do."""
 
 
 class Work(dist.Work):

@@ -44,7 +44,7 @@ class Hooks:
         return self.patches
 
     def _shut_down(self, original: Callable[[], None]) -> None:
-        """Python joins threads before it calls exit functions, and ranks' threads cannot end by themselves."""
+        """Python joins threads before it calls exit functions, and ranks' threads cannot end unaided."""
         for close in self.before_shutdown[::-1]:
             close()
         original()

@@ -78,7 +78,7 @@ class Bindings:
         return versions
 
     def extend(self, code: CodeType | None, package: str, module: ModuleType | None = None) -> None:
-        """During a run: bind what code that has just come to light can reach in shared modules, such as `module`."""
+        """During a run: bind what newly found code can reach in shared modules, such as `module`."""
         if code is None:
             return
         private = {

@@ -88,7 +88,7 @@ class CompileLock(threading.local):
 
 
 def _settings_by_rank(entry_type: type, patches: Patches) -> None:
-    """Before torch 2.13, dynamo's and inductor's settings are plain attributes rather than context variables."""
+    """Before torch 2.13, the compiler's settings are plain attributes rather than context variables."""
     unset = entry_type.user_override  # type: ignore[attr-defined]
 
     def get(entry: Any) -> Any:

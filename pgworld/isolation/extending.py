@@ -40,7 +40,7 @@ def own(
         declaration = slots.fixed(slot)
     else:
         raise UsageError(
-            "own() takes 'module:attribute', or an object and the name of an attribute that it has, or get= and set="
+            "own() takes 'module:attribute', an object and one of its attributes' names, or get= and set="
         )
     if is_imported(declaration.module):
         try:

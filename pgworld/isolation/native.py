@@ -1,4 +1,4 @@
-"""Two adjustments to native runtimes, which many threads doing large work in turn would otherwise slow down."""
+"""Two adjustments to native runtimes, for many threads that do large work in turn."""
 
 import contextlib
 import ctypes
@@ -22,8 +22,8 @@ def _pause_openmp() -> Callable[[int], int] | None:
 def dismiss_team() -> None:
     """End this thread's OpenMP workers.
 
-    Once there are more workers than cores, GNU OpenMP puts them to sleep after every operator, and waking them
-    costs more than starting one team for each turn.
+    Once there are more workers than cores, GNU OpenMP puts them to sleep after every operator, and
+    waking them costs more than starting one team for each turn.
     """
     if pause := _pause_openmp():
         pause(_SOFT_PAUSE)
@@ -31,7 +31,7 @@ def dismiss_team() -> None:
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """glibc returns freed memory to the system, and faults it in again, until it has seen a large block freed."""
+    """Until glibc has seen a large block freed, it returns memory to the system and faults it in again."""
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
         libc.malloc.restype = ctypes.c_void_p

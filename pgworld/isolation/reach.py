@@ -1,4 +1,4 @@
-"""Finds the variables outside a rank that its code can get at: globals, closures, defaults, class attributes."""
+"""Finds the outside variables that a rank's code can get at: globals, closures, defaults and attributes."""
 
 import contextlib
 import enum

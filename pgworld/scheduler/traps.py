@@ -25,7 +25,7 @@ def throw(strand: Strand, error: type[BaseException] | None) -> None:
 
 
 def take_delivery() -> None:
-    """An exception that was thrown in arrives at the next call of a Python function. This can be that call."""
+    """An exception that was thrown in arrives at the next call of a Python function, such as this."""
 
 
 def frames_of(strand: Strand) -> list[FrameType]:

@@ -169,7 +169,7 @@ class Scheduler:
                 self._enqueue(strand)
 
     def fail(self, error: BaseException, at_once: bool = True) -> None:
-        """End the run. Unless `at_once`, ranks that can run go on until they wait, to meet their own errors."""
+        """End the run. Unless `at_once`, ranks that can run go on until they wait."""
         with self.mutex:
             if self.failure is None:
                 self.failure = error

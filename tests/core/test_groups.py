@@ -25,7 +25,8 @@ def test_any_backend_name_gets_the_worlds_backend(name):
     sockets = len(psutil.Process().net_connections())
     dist.init_process_group(name, init_method="tcp://127.0.0.1:9", timeout=datetime.timedelta(seconds=1))
     assert dist.get_backend() == (name or "memory").lower()
-    assert dist.get_backend(side := dist.new_group(backend="nccl")) == "nccl"
+    side = dist.new_group(backend="nccl")
+    assert dist.get_backend(side) == "nccl"
     dist.monitored_barrier(side)
     assert (summed(), summed(side)) == (11, 11)
     assert len(psutil.Process().net_connections()) == sockets

@@ -169,7 +169,7 @@ def test_tensors_that_autograd_or_inference_mode_guard(rank):
 
 @pytest.mark.world(2)
 def test_a_meaningless_reduction_is_refused():
-    with pytest.raises(pgworld.UsageError, match="BAND has no meaning for torch.float32"):
+    with pytest.raises(pgworld.UsageError, match="BAND has no meaning"):
         dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND)
 
 

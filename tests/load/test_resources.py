@@ -167,7 +167,8 @@ def test_python_exits_silently_with_a_world_open():
 
 
 def test_an_untested_torch_gets_one_warning():
-    program = "import torch, pgworld; torch.__version__ = type(torch.__version__)('2.17.0'); pgworld.run(int); pgworld.run(int)"
+    program = "import torch, pgworld; torch.__version__ = type(torch.__version__)('2.17.0'); "
+    program += "pgworld.run(int); pgworld.run(int)"
     result = subprocess.run(
         [sys.executable, "-Walways", "-c", program], capture_output=True, text=True, timeout=100
     )

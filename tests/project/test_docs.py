@@ -38,7 +38,8 @@ def test_python_examples(page, tmp_path):
 )
 def test_notebook_examples(page, tmp_path):
     cells = ["%load_ext pgworld", *blocks(page, "ipython")]
-    program = f"import IPython\nfor cell in {cells!r}: IPython.InteractiveShell.instance().run_cell(cell).raise_error()"
+    program = "import IPython; shell = IPython.InteractiveShell.instance()\n"
+    program += f"for cell in {cells!r}: shell.run_cell(cell).raise_error()"
     run("-c", program, cwd=tmp_path)
 
 

@@ -144,5 +144,6 @@ def test_ctrl_c(tmp_path):
 
 
 def test_help_and_import_leave_torch_alone():
-    program = "import sys, pgworld.cli as c\ntry: c.main(['run', '--help'])\nfinally: assert 'torch' not in sys.modules"
+    program = "import sys, pgworld.cli as c\ntry: c.main(['run', '--help'])\n"
+    program += "finally: assert 'torch' not in sys.modules"
     assert "--nproc-per-node" in subprocess.check_output([sys.executable, "-c", program], text=True)
