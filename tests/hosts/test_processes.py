@@ -64,6 +64,11 @@ def test_a_run_that_ends_while_ranks_make_groups_strands_none(processes):
     assert processes["kept"] == [0, 1]
 
 
+def test_a_world_of_threads_inside_a_rank_is_refused(processes):
+    with pytest.raises(pgworld.UsageError, match="inside a rank"):
+        processes.exec("import pgworld\npgworld.World(2)")
+
+
 def test_a_dropped_send_still_arrives(processes):
     source = """
         import gc

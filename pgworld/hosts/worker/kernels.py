@@ -5,25 +5,23 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from pgworld.collectives import operators, work
+from pgworld.collectives import layers, operators, work
 from pgworld.collectives.call import Call
 from pgworld.errors import Error
 from pgworld.hosts.worker.connections import Connections
 from pgworld.hosts.worker.ledger import Entry, Ledger
 from pgworld.hosts.worker.notices import Label
 from pgworld.isolation.compiling import never_compile
-from pgworld.patching import Patches, find
+from pgworld.patching import Patches
 from pgworld.source import find_site
 
-_KEY = torch._C.DispatchKey.BackendSelect
 _MOST_HANDLES = 8192
 
 
@@ -46,14 +44,7 @@ class Kernels:
         """A wait has failed, which on Gloo ends the group even if the program catches the error."""
 
     def install(self, patches: Patches) -> None:
-        # Overriding the backends' own kernels would mean calling them with the GIL held, which deadlocks
-        # against Gloo's threads. This key lies just above them, and beneath the dispatch modes.
-        library = torch.library.Library("c10d", "IMPL")
-        patches.on_undo(library._destroy)
-        for name, build in operators._BUILDERS.items():
-            if name not in operators._SINCE_2_16 or hasattr(torch.ops.c10d, name):
-                kernel = self._kernel(find(f"torch:ops.c10d.{name}.default"), build)
-                library.impl(name, kernel, _KEY.name, with_keyset=True)
+        operators.override(patches, self._kernel)
         patches.wrap("torch.distributed:Work.wait", self._wait)
         patches.wrap("torch.distributed:Work.is_completed", self._poll)
         patches.wrap("torch._C:Future.wait", wait_for_future)
@@ -63,18 +54,17 @@ class Kernels:
         self._pending.clear()
         self.broken = False
 
-    def _kernel(self, operator: Any, build: operators.Build) -> Callable[..., Any]:
+    def _kernel(self, operator: Any, build: operators.Build, beneath: layers.Kernel) -> layers.Kernel:
         group_at = [argument.name for argument in operator._schema.arguments].index("process_group")
         returns = len(operator._schema.returns)
         by_handle, ledger = self._connections.by_handle, self._ledger
-
-        torchs_own = operator._handle.redispatch_boxed
+        device_of = layers.device_finder(operator)
 
         def kernel(keys: Any, *arguments: Any) -> Any:
-            keys, device = _beneath(keys.raw_repr())
+            device = device_of(keys.raw_repr())
             connection = by_handle.get(dist.ProcessGroup.unbox(arguments[group_at]))
             if connection is None or device is None:
-                return torchs_own(keys, *arguments)
+                return beneath(keys, *arguments)
             if connection.live is None:
                 raise Error(f"{connection.label.title} has lost a member; make it again with new_group")
             call = build(connection.member, device, *arguments)
@@ -88,8 +78,8 @@ class Kernels:
             if connection.replacement is not None:
                 arguments = (*arguments[:group_at], connection.replacement, *arguments[group_at + 1 :])
             if not returns:  # monitored_barrier, which waits here.
-                return self._block(None, torchs_own, keys, *arguments)
-            result = torchs_own(keys, *arguments)
+                return self._block(None, beneath, keys, *arguments)
+            result = beneath(keys, *arguments)
             boxed = result[1] if returns == 2 else result
             if boxed is None:
                 ledger.enqueued.append(entry)
@@ -141,13 +131,6 @@ class Kernels:
         except RuntimeError:
             self.broken = True
             raise
-
-
-@cache
-def _beneath(raw_keys: int) -> tuple[Any, str | None]:
-    """The dispatch keys that lead on to the backend, and the kind of device that they stand for."""
-    keys = torch._C.DispatchKeySet.from_raw_repr(raw_keys) & torch._C._dispatch_keyset_full_after(_KEY)
-    return keys, operators._DEVICES.get(keys.highestPriorityTypeId().name)
 
 
 def _through_copies(arguments: tuple[Any, ...], writes: bool) -> tuple[Any, Callable[[], None] | None]:

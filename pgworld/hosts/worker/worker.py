@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pgworld.collectives import recording
+from pgworld.collectives import groups, recording
 from pgworld.collectives.backend import load_backend
 from pgworld.errors import BackendUnavailableError, UsageError
 from pgworld.hosts import meeting
@@ -70,6 +70,8 @@ class Report:
 class Worker:
     def __init__(self, placement: Placement) -> None:
         self.options, self.rank = options, rank = placement.options, placement.rank
+        if groups.members:
+            raise UsageError("this process has a world of threads open; close that before it becomes a rank")
         self._patches, self._undo = Patches(), contextlib.ExitStack()
         with contextlib.ExitStack() as undo:
             undo.enter_context(_borrowed_process(placement))
