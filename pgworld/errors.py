@@ -1,5 +1,6 @@
 """The errors that pgworld itself raises."""
 
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,26 @@ class RunTimeoutError(Error, TimeoutError):
     def __init__(self, message: str, stacks: dict[int, str] | None = None) -> None:
         super().__init__(message)
         self.stacks = stacks or {}
+
+
+class RankExitError(Error):
+    """A rank's process ended. `exit_code` is negative for a signal, and None if it is not known."""
+
+    rank: int
+    exit_code: int | None
+
+    @classmethod
+    def of(cls, rank: int, exit_code: int | None) -> "RankExitError":
+        if exit_code is None:
+            how = "has gone"
+        elif exit_code < 0:
+            names = {number.value: number.name for number in signal.Signals}
+            how = f"was killed by {names.get(-exit_code, 'a signal')} (signal {-exit_code})"
+        else:
+            how = f"exited with code {exit_code}"
+        error = cls(f"the process of rank {rank} {how}; its variables are lost")
+        error.rank, error.exit_code = rank, exit_code
+        return error
 
 
 class InjectedFault(Error):

@@ -75,13 +75,13 @@ class World:
             raise UsageError(
                 f"run takes a function, not {type(function).__name__}. For source code, use exec."
             )
-        return self._submit(Job(self._choose(ranks), function, args, kwargs, sink=self.output))
+        return self._submit(Job(self.choose_ranks(ranks), function, args, kwargs, sink=self.output))
 
     def exec(self, source: str, *, ranks: Ranks = None, filename: str | None = None) -> PerRank[Any]:
         """Run source code in each rank's namespace. Returns the values of its last line, if an expression."""
         if not isinstance(source, str):
             raise UsageError(f"exec takes source code, not {type(source).__name__}. For a function, use run.")
-        return self._submit(Job(self._choose(ranks), code=_compile(source, filename), sink=self.output))
+        return self._submit(Job(self.choose_ranks(ranks), code=_compile(source, filename), sink=self.output))
 
     def __getitem__(self, name: str) -> PerRank[Any]:
         with self._open() as host:
@@ -94,7 +94,7 @@ class World:
         """Give each rank its own copy of `value`, or of its own item if `value` is a `PerRank`."""
         if not isinstance(name, str) or not name.isidentifier():
             raise UsageError(f"a variable's name must be an identifier, not {name!r}")
-        ranks = self._choose(value.ranks if isinstance(value, PerRank) else None)
+        ranks = self.choose_ranks(value.ranks if isinstance(value, PerRank) else None)
         with self._open() as host:
             host.assign(
                 name, dict(zip(ranks, value)) if isinstance(value, PerRank) else dict.fromkeys(ranks, value)
@@ -128,6 +128,7 @@ class World:
             host, self._host = self._host, None
             if host is not None:
                 atexit.unregister(self._close_at_exit)
+                host.closing_sink = self.output
                 host.close()
 
     def __enter__(self) -> Self:
@@ -153,7 +154,7 @@ class World:
                 raise UsageError("this world is closed; start a new one with pgworld.World(...)")
             yield self._host
 
-    def _choose(self, ranks: Ranks) -> list[int]:
+    def choose_ranks(self, ranks: Ranks) -> list[int]:
         running = self.options.running_ranks
         if ranks is None:
             return list(running)

@@ -25,7 +25,7 @@ def inspect(round: Round) -> MismatchError | None:
         for call in calls:
             call.signature = signature  # The trace keeps the calls, and need not keep every copy of this.
     else:
-        if error := disagreement(calls) or _flow_mismatch(calls, uniform):
+        if error := disagreement(calls) or flow_mismatch(calls, uniform):
             return error
         specs = [spec for call in (calls[:1] if uniform else calls) for spec in _specs(call.signature)]
         round.large = any(shape.numel() * dtype.itemsize >= LARGE_BYTES for dtype, shape, _ in specs)
@@ -98,7 +98,7 @@ def _flows(calls: list[Call], part: int, uniform: bool) -> Iterator[tuple[Call, 
         yield from ((first, _block(sent[first]), call, _block(received[call])) for call in calls)
 
 
-def _flow_mismatch(calls: list[Call], uniform: bool) -> MismatchError | None:
+def flow_mismatch(calls: list[Call], uniform: bool) -> MismatchError | None:
     for part in range(len(calls[0].signature.inputs)):
         for sender, offered, receiver, expected in _flows(calls, part, uniform):
             if offered != expected:

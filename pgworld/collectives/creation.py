@@ -23,11 +23,11 @@ from pgworld.source import find_site
 
 _C10D = "torch.distributed.distributed_c10d"
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
-_HASH_LENGTH = 40
+HASH_LENGTH = 40
 
 
 @functools.cache
-def _shell() -> Callable[[int, int], Any]:
+def shell_maker() -> Callable[[int, int], Any]:
     """A `ProcessGroup` needs a backend object, though no call ever reaches it while its world is open."""
     native = getattr(torch._C._distributed_c10d, "FakeProcessGroup", None)
     fake = native or find("torch.distributed._backends.fake:FakeProcessGroup")
@@ -42,7 +42,7 @@ def _register(
     """Make the rank's `ProcessGroup` for a group, and enter it in the rank's `_World`."""
     endpoint, size = member.endpoint, len(member.group.ranks)
     store = dist.PrefixStore(f"{name}/", store)
-    group, shell = dist.ProcessGroup(store, member.rank, size), _shell()(member.rank, size)
+    group, shell = dist.ProcessGroup(store, member.rank, size), shell_maker()(member.rank, size)
     group._set_default_backend(_CUSTOM)
     for device in _devices(endpoint):
         group._register_backend(torch.device(device), _CUSTOM, shell)
@@ -107,7 +107,9 @@ def _meet(member: Member, ranks: Sequence[int]) -> None:
     member.endpoint.exchange.perform(call)
 
 
-def _arguments(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def named_arguments(
+    original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
     return _signature(original).bind(*args, **kwargs).arguments
 
 
@@ -118,7 +120,7 @@ def _init_process_group(original: Callable[..., None], *args: Any, **kwargs: Any
     state = current_state()
     if state is None:
         return original(*args, **kwargs)
-    endpoint, world, given = state.endpoint, state.torch_world, _arguments(original, args, kwargs)
+    endpoint, world, given = state.endpoint, state.torch_world, named_arguments(original, args, kwargs)
     options = endpoint.exchange.options
     if given.get("world_size") not in (None, -1, options.world_size):
         raise UsageError(
@@ -178,13 +180,13 @@ def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     state = current_state()
     if state is None:
         return original(*args, **kwargs)
-    given = _arguments(original, args, kwargs)
+    given = named_arguments(original, args, kwargs)
     ranks, name, tag = given["global_ranks_in_group"], given["group_name"], given.get("pg_tag")
     if tag and (existing := find(f"{_C10D}:_find_pg_by_ranks_and_tag")(tag, ranks)):
         return existing, state.torch_world.pg_map[existing][1]
     # With use_local_synchronization the name is a hash, and only members make the call.
     member = _join(
-        state.endpoint, tuple(ranks) if len(name) == _HASH_LENGTH else "all", ranks, given.get("group_desc")
+        state.endpoint, tuple(ranks) if len(name) == HASH_LENGTH else "all", ranks, given.get("group_desc")
     )
     if member is None:
         return dist.GroupMember.NON_GROUP_MEMBER, None
@@ -198,7 +200,7 @@ def _split_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     state = current_state()
     if state is None:
         return original(*args, **kwargs)
-    given, world = _arguments(original, args, kwargs), state.torch_world
+    given, world = named_arguments(original, args, kwargs), state.torch_world
     parent, splits = given.get("parent_pg") or dist.group.WORLD, given.get("split_ranks")
     if not splits or not all(splits):
         raise ValueError("split_ranks cannot be None or empty, nor hold an empty group")

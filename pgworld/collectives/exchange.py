@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NoReturn
 
-from pgworld.collectives import checks, deadlocks, races, recording, streams, transfer
+from pgworld.collectives import checks, deadlocks, races, recording, streams, transfer, work
 from pgworld.collectives.backend import Backend
 from pgworld.collectives.call import Call
 from pgworld.collectives.faults import Faults
-from pgworld.collectives.groups import Endpoint, Group, Round
+from pgworld.collectives.groups import Endpoint, Group, Round, members
 from pgworld.collectives.strict import Strict
 from pgworld.errors import CollectiveError, Error, UsageError
 from pgworld.isolation import intra_op
@@ -154,6 +154,18 @@ class Exchange:
                 _release(call)
             endpoint.watches.clear()
             endpoint.groups_made = made.copy()
+
+    def close(self) -> None:
+        """Disconnect, and undo the cycles that would keep everything here alive."""
+        for group in self.groups.values():
+            group.disconnect()
+            group.members, group.member_at = [], {}
+        for endpoint in self.endpoints.values():
+            for process_group, _ in endpoint.process_groups:
+                del members[process_group]
+            endpoint.process_groups = []
+            work.outlive(endpoint)
+        self.groups, self.endpoints, self.calls = {}, {}, collections.deque()
 
     def _enter(self, call: Call) -> Strand:
         strand = local.strand

@@ -130,7 +130,7 @@ def register(name: str, connect: Connect) -> str:
     """From now on `init_process_group(name)` works in this process. Returns the name."""
 
     def create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-        shell = creation._shell()(rank, size)
+        shell = creation.shell_maker()(rank, size)
         _members[shell] = _Member(name, connect(store, rank, size, timeout.total_seconds()), rank, size)
         return shell
 

@@ -29,7 +29,7 @@ _RULES = {
     "Or pass use_local_synchronization=True.",
     "memory": "These ranks passed the same memory, which processes could not do. Create it inside the rank.",
 }
-_REMEDIES = (
+REMEDIES = (
     ("full_tensor", "", "full_tensor() is a collective. Call it on every rank, then use the result on one."),
     (
         "_pre_forward",
@@ -161,9 +161,7 @@ def build(kind: type[E], headline: str, rows: Sequence[Row], advice: Iterable[st
 def remedies(calls: Sequence[Call]) -> list[str]:
     """Advice for calls that the user may not know to be collectives."""
     sites = {call.site for call in calls}
-    found = (
-        next((text for name, path, text in _REMEDIES if site.passes(name, path)), None) for site in sites
-    )
+    found = (next((text for name, path, text in REMEDIES if site.passes(name, path)), None) for site in sites)
     return sorted(set(filter(None, found)))
 
 

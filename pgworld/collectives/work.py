@@ -148,10 +148,27 @@ def sweep(endpoint: Endpoint) -> None:
     endpoint.sweep_at = 2 * len(works) + 8
 
 
+_orphans: list[Work] = []
+
+
+def outlive(endpoint: Endpoint) -> None:
+    """The world is closing. A functional collective's result may still be waited for, from C++."""
+    works, endpoint.works = endpoint.works, []
+    for handle in filter(_owners_in_cpp, works):
+        handle._calls, handle._results = [call for call in handle._calls if call.error], []
+        _orphans.append(handle)
+    if works:
+        _orphans[:] = filter(_owners_in_cpp, _orphans)
+
+
+def address_of(handle: Any) -> int:
+    """Of the C++ object. pybind11 keeps its pointer after the Python object's header."""
+    return _pointer_at(id(handle) + object.__basicsize__).value or 0
+
+
 def _owners_in_cpp(handle: Work) -> int:
-    # pybind11 keeps its pointer after the object's header, and c10 its count after the virtual table.
-    address = _pointer_at(id(handle) + object.__basicsize__).value or 0
-    return _count_at(address + ctypes.sizeof(ctypes.c_void_p)).value - 1
+    # c10 keeps its count after the virtual table.
+    return _count_at(address_of(handle) + ctypes.sizeof(ctypes.c_void_p)).value - 1
 
 
 _pointer_at, _count_at = ctypes.c_void_p.from_address, ctypes.c_uint32.from_address

@@ -1,13 +1,12 @@
 """What a `World` needs from a host."""
 
 import abc
-import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-from pgworld.errors import Error, RunTimeoutError, UnsupportedError
+from pgworld.errors import RunTimeoutError, UnsupportedError
 from pgworld.faults import Fault
 from pgworld.rank_sets import format_ranks, group_ranks
 from pgworld.trace import Trace
@@ -16,26 +15,6 @@ _MOST_STACKS = 4
 
 Sink = Callable[[int, str, str], None]
 """Is given a rank, "stdout" or "stderr", and text that the rank wrote there."""
-
-
-class RankExitError(Error):
-    """A rank's process ended. `exit_code` is negative for a signal, and None if it is not known."""
-
-    rank: int
-    exit_code: int | None
-
-    @classmethod
-    def of(cls, rank: int, exit_code: int | None) -> "RankExitError":
-        if exit_code is None:
-            how = "has gone"
-        elif exit_code < 0:
-            names = {number.value: number.name for number in signal.Signals}
-            how = f"was killed by {names.get(-exit_code, 'a signal')} (signal {-exit_code})"
-        else:
-            how = f"exited with code {exit_code}"
-        error = cls(f"the process of rank {rank} {how}; its variables are lost")
-        error.rank, error.exit_code = rank, exit_code
-        return error
 
 
 @dataclass(frozen=True)
@@ -72,6 +51,9 @@ def timed_out(seconds: float | None, stacks: dict[int, str]) -> RunTimeoutError:
 
 
 class Host(abc.ABC):
+    closing_sink: Sink | None = None
+    """For what ranks write while the world closes."""
+
     @abc.abstractmethod
     def run(self, job: Job) -> Outcome: ...
 

@@ -12,9 +12,8 @@ import uuid
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pgworld.errors import Error, UsageError
+from pgworld.errors import Error, RankExitError, UsageError
 from pgworld.hosts import meeting
-from pgworld.hosts.base import RankExitError
 from pgworld.hosts.supervised import SupervisedHost
 from pgworld.hosts.worker.desk import Desk
 from pgworld.hosts.worker.watch import STOP_SIGNAL

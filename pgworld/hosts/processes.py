@@ -16,9 +16,8 @@ from typing import Any
 
 import torch
 
-from pgworld.errors import Error, UsageError
+from pgworld.errors import Error, RankExitError, UsageError
 from pgworld.hosts import forkserver, meeting
-from pgworld.hosts.base import RankExitError
 from pgworld.hosts.supervised import SupervisedHost
 from pgworld.hosts.worker.watch import STOP_SIGNAL
 from pgworld.hosts.worker.worker import Placement

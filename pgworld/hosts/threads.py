@@ -11,7 +11,6 @@ from typing import Any
 from pgworld.collectives import creation, deadlocks, races, recording, reports
 from pgworld.collectives.backend import load_backend
 from pgworld.collectives.exchange import Exchange
-from pgworld.collectives.groups import members
 from pgworld.errors import CollectiveError, Error, InjectedFault, RunTimeoutError
 from pgworld.faults import Fault
 from pgworld.hosts.base import Host, Job, Outcome, timed_out
@@ -46,6 +45,7 @@ class ThreadHost(Host):
             self._ranks = {state.rank: state for state in self.isolation.ranks}
             self.scheduler = Scheduler(self.isolation.install, options.schedule)
             self.exchange = Exchange(options, self.backend, self.scheduler, self.isolation.ranks)
+            self._calls = self.exchange.calls
             undo.callback(self._end_threads)
             with self.scheduler.cores.staying_put():
                 for rank, state in self._ranks.items():
@@ -214,7 +214,7 @@ class ThreadHost(Host):
 
     def trace(self) -> Trace:
         exchange, options = self.exchange, self.options
-        records = list(map(recording.to_record, exchange.calls))
+        records = list(map(recording.to_record, self._calls))
         dropped, worked = exchange.call_count - len(records), dict(self._worked)
         return Trace(
             records, options.world_size, dropped, exchange.runs, worked=worked, real=options.real_values
@@ -238,9 +238,10 @@ class ThreadHost(Host):
                 s for s in self._ranks.values() if s.exit_functions or any(map(_delays_exit, s.strands))
             ]
             if exiting:
-                self.isolation.sink = None
-                self.isolation.before_run()
-                self._supervise({state: partial(_exit, state) for state in exiting}, self.options.timeout)
+                self.isolation.sink = self.closing_sink
+                with output.routed() if self.closing_sink else contextlib.nullcontext():
+                    self.isolation.before_run()
+                    self._supervise({state: partial(_exit, state) for state in exiting}, self.options.timeout)
 
     def _end_threads(self) -> None:
         scheduler = self.scheduler
@@ -261,12 +262,11 @@ class ThreadHost(Host):
         for thread in set(threads) - {strand.thread for strand in survivors}:
             thread.join()
 
-        for group in self.exchange.groups.values():
-            group.disconnect()
-        for endpoint in self.exchange.endpoints.values():
-            for process_group, _ in endpoint.process_groups:
-                del members[process_group]
+        self._threads.clear()
+        self.exchange.close()
         self.isolation.close()
+        if not survivors:
+            self.isolation.dismantle()
 
 
 def _delays_exit(strand: Strand) -> bool:

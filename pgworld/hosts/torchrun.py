@@ -14,9 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pgworld.errors import UsageError
+from pgworld.errors import RankExitError, UsageError
 from pgworld.hosts import meeting
-from pgworld.hosts.base import Job, RankExitError, Sink
+from pgworld.hosts.base import Job, Sink
 from pgworld.hosts.remote import Order, RemoteHost
 from pgworld.hosts.worker.desk import Desk
 from pgworld.hosts.worker.worker import Placement

@@ -75,7 +75,7 @@ def _torch_twister() -> Slot:
     return _memory_slot(torch.default_generator._cdata + offset, size)
 
 
-_SLOTS = [
+SLOTS = [
     _torch_twister(),
     _python_twister(),
     attribute_slot(find("random:_inst"), "gauss_next", spread=Spread.NOBODY),
@@ -83,4 +83,4 @@ _SLOTS = [
     _memory_slot(_RANKS_TWISTER.ctypes.state_address, _TWISTER_BYTES),
     _numpy_spare_normal(),
 ]
-DECLARATIONS = [fixed(slot) for slot in _SLOTS]
+DECLARATIONS = [fixed(slot) for slot in SLOTS]

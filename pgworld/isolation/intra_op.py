@@ -23,7 +23,9 @@ def widen(state: RankState) -> None:
     count = min(isolation.process_threads, max(_MOST_TEAM_THREADS // len(isolation.ranks), 1))
     if isolation.automatic_threads and state.intra_op_threads < count:
         state.intra_op_threads = count
-        native.keep_freed_memory()
+        if not isolation.keeps_freed_memory:
+            isolation.keeps_freed_memory = True
+            isolation.at_close.append(native.keep_freed_memory())
         state.on_each_thread(lambda: state.apply_intra_op_threads() if torch.get_num_threads() == 1 else None)
 
 

@@ -24,7 +24,7 @@ def starting_names(rank: int, size: int) -> dict[str, Any]:
     return {"rank": rank, "world_size": size, "torch": torch, "dist": dist}
 
 
-class _Recorder(MutableMapping[str, Any]):
+class Recorder(MutableMapping[str, Any]):
     """A cell's locals. Comparing values would miss a rank setting a name to what it already was."""
 
     def __init__(self, variables: dict[str, Any], written: set[str]) -> None:
@@ -113,4 +113,4 @@ class Namespace:
         self._written[rank].discard(name)
 
     def evaluate(self, rank: RankState, code: CodeType) -> Any:
-        return eval(code, self.shared, _Recorder(self.shared, self._written[rank]))
+        return eval(code, self.shared, Recorder(self.shared, self._written[rank]))

@@ -4,10 +4,13 @@ import contextlib
 import ctypes
 import functools
 import os
+import platform
 import sys
 from collections.abc import Callable
 
-_LARGEST_HEAP_BLOCK = 31 << 20
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
+_HEAP_BYTES = 64 << 20
+_USUAL_PAD = 128 << 10
 _SOFT_PAUSE = 1
 
 
@@ -29,10 +32,27 @@ def dismiss_team() -> None:
         pause(_SOFT_PAUSE)
 
 
-@functools.cache
-def keep_freed_memory() -> None:
-    """Until glibc has seen a large block freed, it returns memory to the system and faults it in again."""
-    if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
-        libc.malloc.restype = ctypes.c_void_p
-        libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(_LARGEST_HEAP_BLOCK))))
+def keep_freed_memory() -> Callable[[], None]:
+    """glibc gives a thread's freed memory back to the system, and the next step faults it in again.
+
+    Returns how to stop. The thresholds are then those that glibc reaches by itself in any torch program.
+    """
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if tuned or platform.libc_ver()[0] != "glibc":
+        return lambda: None
+    libc = ctypes.CDLL(None)
+
+    def set_limits(pad: int, trim: int) -> None:
+        for parameter, value in (
+            (_TOP_PAD, pad),
+            (_TRIM_THRESHOLD, trim),
+            (_MMAP_THRESHOLD, _HEAP_BYTES // 2),
+        ):
+            libc.mallopt(parameter, value)
+
+    def stop() -> None:
+        set_limits(_USUAL_PAD, _HEAP_BYTES)
+        libc.malloc_trim(0)
+
+    set_limits(_HEAP_BYTES, 4 * _HEAP_BYTES)
+    return stop

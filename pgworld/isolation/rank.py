@@ -32,7 +32,8 @@ class RankState(Owner):
         self.signal_handlers: dict[int, Any] = {}
         self.exit_functions: list[Callable[[], object]] = []
         self.parallel_models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.repairs: list[tuple[weakref.ref[Any], Callable[[Any], None]]] = []
+        self.repairs_due: set[str] | None = None
+        """After a failed run: the groups whose DDP reducers are to be replaced before the next job."""
         self.compile_settings: dict[int, Any] = {}
 
     def enter_thread(self) -> None:

@@ -3,18 +3,19 @@
 A failed job's processes would be restarted. A world's ranks live on, and so do their models.
 """
 
-import contextlib
 import sys
-import weakref
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 
-from pgworld.isolation.rank import RankState, current_state
+from pgworld.isolation.rank import current_state
 from pgworld.patching import Patches, find
 
+Stage = tuple[str, bool]
+"""A DDP model's group, and whether its reducer may be out of step with its peers'."""
 _DDP = "torch.nn.parallel.distributed"
 _FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
 _FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_state"
@@ -35,31 +36,32 @@ def install(patches: Patches) -> None:
         patches.once_imported(module, partial(patches.wrap, f"{module}:{method}", _remember))
 
 
-def plan(ranks: Sequence[RankState]) -> None:
-    """Decide for all ranks together, since they must agree. Each carries it out before its next job."""
-    is_ddp = torch.nn.parallel.DistributedDataParallel.__instancecheck__
-    replicas = [model for rank in ranks for model in rank.parallel_models.values() if is_ddp(model)]
-    stages: dict[str, list[bool]] = {}
-    for model in replicas:
-        stages.setdefault(model.process_group.group_name, []).append(model._has_rebuilt_buckets)
-    broken = {model.process_group.group_name for model in replicas if _is_reducing(model)}
-    broken |= {name for name, rebuilt in stages.items() if len(set(rebuilt)) > 1}
-    for rank in ranks:
-        for model in rank.parallel_models.values():
-            if is_ddp(model):
-                repair = partial(reset_ddp, rebuild=model.process_group.group_name in broken)
+def stage_of(model: Any) -> Stage | None:
+    """None unless the model is DDP's."""
+    if not isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        return None
+    # Until the buckets are rebuilt, only the ranks that began a backward would go on to rebuild them.
+    will_rebuild = not model._has_rebuilt_buckets and (model.static_graph or not model.find_unused_parameters)
+    return model.process_group.group_name, _is_reducing(model) or will_rebuild
+
+
+def broken_groups(stages: Iterable[Stage | None]) -> set[str]:
+    """Judged from all ranks' models together, since ranks must agree on which reducers to replace."""
+    return {group for group, broken in filter(None, stages) if broken}
+
+
+def repair(models: Iterable[Any], broken: set[str]) -> None:
+    for model in models:
+        try:
+            if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+                _reset_ddp(model, rebuild=model.process_group.group_name in broken)
             else:
-                repair = partial(reset_fsdp1 if isinstance(model, torch.nn.Module) else reset_fsdp2)
-            rank.repairs.append((weakref.ref(model), repair))
-
-
-def carry_out(rank: RankState) -> None:
-    repairs, rank.repairs = rank.repairs, []
-    for reference, repair in repairs:
-        # A model whose groups were destroyed cannot be mended, and must not fail a run that does not use it.
-        with contextlib.suppress(Exception):
-            if (model := reference()) is not None:
-                repair(model)
+                (_reset_fsdp1 if isinstance(model, torch.nn.Module) else _reset_fsdp2)(model)
+        except Exception as error:  # The next run may not even use this model.
+            warnings.warn(
+                f"pgworld could not reset a {type(model).__name__} after the failed run: {error!r}",
+                stacklevel=1,
+            )
 
 
 def _is_reducing(model: Any) -> bool:
@@ -70,7 +72,7 @@ def _is_reducing(model: Any) -> bool:
     return False
 
 
-def reset_ddp(model: Any, rebuild: bool) -> None:
+def _reset_ddp(model: Any, rebuild: bool) -> None:
     model.require_forward_param_sync = True
     if not rebuild:
         return
@@ -90,11 +92,18 @@ def reset_ddp(model: Any, rebuild: bool) -> None:
         model.reducer.prepare_for_backward([])  # A forward from before the failure may still be finished.
 
 
-def reset_fsdp1(root: Any) -> None:
+def _reset_fsdp1(root: Any) -> None:
     if not root._is_root:
         return
+    states = getattr(root, "_all_fsdp_states", None)
+    if not states or any(state._exec_order_data is not root._exec_order_data for state in states):
+        # The first forward was still setting up. The next one starts that again.
+        for state in type(root).fsdp_modules(root):
+            state._is_root = None
+        return
     common = sys.modules["torch.distributed.fsdp._common_utils"]
-    in_backward, root._post_backward_callback_queued = root._post_backward_callback_queued, False
+    in_backward = vars(root).get("_post_backward_callback_queued")
+    root._post_backward_callback_queued = False
     root._exec_order_data.next_iter()
     for state in root._all_fsdp_states:
         state.training_state = common.TrainingState.IDLE
@@ -116,7 +125,7 @@ def reset_fsdp1(root: Any) -> None:
                 parameter._full_param_padded.untyped_storage().resize_(0)
 
 
-def reset_fsdp2(state: Any) -> None:
+def _reset_fsdp2(state: Any) -> None:
     idle = find(f"{_FSDP2}:TrainingState.IDLE")
     groups = getattr(state, "_fsdp_param_groups", None) or filter(
         None, [getattr(state, "_fsdp_param_group", None)]

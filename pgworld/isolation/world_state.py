@@ -61,6 +61,7 @@ class Isolation:
         self.ranks = [RankState(self, rank, make_world(rank)) for rank in options.running_ranks]
         self.process_threads = torch.get_num_threads()
         self.automatic_threads = options.threads is None
+        self.keeps_freed_memory = False
         self.sink: Callable[[int, str, str], None] | None = None
         self.at_close: list[Callable[[], None]] = []
         self.compiled: set[CodeType] = set()
@@ -132,8 +133,9 @@ class Isolation:
     def start_job(self, rank: RankState) -> None:
         if self.gpus:
             self.gpus.drain()
-        if rank.repairs:
-            repairs.carry_out(rank)
+        if rank.repairs_due is not None:
+            repairs.repair(list(rank.parallel_models.values()), rank.repairs_due)
+            rank.repairs_due = None
         if self.bindings.largest_bytes >= intra_op.LARGE_BYTES:
             intra_op.widen(rank)
 
@@ -143,10 +145,19 @@ class Isolation:
         for world in worlds:
             world.group_count = count if world.default_pg is not None else 0
             world.pg_coalesce_state.clear()
-        repairs.plan(self.ranks)
+        models = (model for rank in self.ranks for model in rank.parallel_models.values())
+        broken = repairs.broken_groups(map(repairs.stage_of, models))
+        for rank in self.ranks:
+            rank.repairs_due = broken | (rank.repairs_due or set())
 
     def close(self) -> None:
         while self.at_close:
             self.at_close.pop()()
         compiling.forget(self.compiled)
         mesh.forget_meshes()
+
+    def dismantle(self) -> None:
+        """Free the ranks' variables now. Left to the garbage collector, they could linger for minutes."""
+        for rank in self.ranks:
+            vars(rank).clear()
+        vars(self).clear()

@@ -107,13 +107,13 @@ class WorldMagics(Magics):
                 print("%autoranks is off: cells run in the notebook.")
             else:
                 targets = "" if word in ("on", "true") else word
-                ranks = self._choose(targets)
+                ranks = self.choose_ranks(targets)
                 self._automatic.switch(targets)
                 print(f"%autoranks is on: cells run on {format_ranks(ranks)} until `%autoranks off`.")
 
     def run(self, targets: str, cell: str, header: str = "") -> PerRank[Any] | None:
         with _briefly():
-            ranks = self._choose(targets)
+            ranks = self.choose_ranks(targets)
         assert self._world is not None
         try:
             return run_cell(self.shell, self._world, cell, ranks, header)
@@ -134,11 +134,11 @@ class WorldMagics(Magics):
     def _complete(self, text: str) -> list[str]:
         return complete(self._running_world(), text)
 
-    def _choose(self, targets: str) -> list[int]:
+    def choose_ranks(self, targets: str) -> list[int]:
         world = self._running_world()
         if world is None:
             raise UsageError(_NO_WORLD)
-        return world._choose(arguments.read_targets(targets, world.size))
+        return world.choose_ranks(arguments.read_targets(targets, world.size))
 
     def _start(self, size: int, options: dict[str, Any]) -> None:
         if Options.parse(size, **options).host_name == "ipyparallel":

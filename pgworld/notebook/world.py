@@ -71,11 +71,11 @@ class NotebookWorld(World):
     def run_on(
         self, ranks: Ranks, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> PerRank[Any]:
-        with self._showing_output(ranks := self._choose(ranks)):
+        with self._showing_output(ranks := self.choose_ranks(ranks)):
             return super().run_on(ranks, function, *args, **kwargs)
 
     def exec(self, source: str, *, ranks: Ranks = None, filename: str | None = None) -> PerRank[Any]:
-        with self._showing_output(ranks := self._choose(ranks)), self._hiding_results():
+        with self._showing_output(ranks := self.choose_ranks(ranks)), self._hiding_results():
             return super().exec(source, ranks=ranks, filename=filename)
 
     def display(self, values: PerRank[Any]) -> None:

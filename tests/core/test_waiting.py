@@ -217,9 +217,9 @@ def loop_for_ever():
 
 
 def swallow_everything():
-    while True:
+    for _ in range(20):
         try:  # noqa: SIM105
-            time.sleep(1)
+            time.sleep(0.2)
         except BaseException:
             pass
 

@@ -1,5 +1,6 @@
 """`World`, `run` and `spawn` as the caller sees them."""
 
+import gc
 import os
 import random
 import sys
@@ -7,6 +8,7 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -226,3 +228,14 @@ def test_misuse_is_named():
     with pytest.raises(pgworld.UsageError, match="closed"):
         world.run(print)
     world.close()
+
+
+def test_closing_frees_the_ranks_variables_at_once():
+    gc.disable()
+    try:
+        with pgworld.World(2) as world:
+            world.exec("x = torch.ones(2); dist.all_reduce(x)")
+            references = [weakref.ref(tensor) for tensor in world["x"]]
+        assert [reference() for reference in references] == [None, None] and len(world.trace) == 2
+    finally:
+        gc.enable()

@@ -10,7 +10,7 @@ from support import hosts
 from support.hosts import ON_LOOPBACK, SIZE, TORCHRUN, engines, run_to_end
 
 import pgworld
-from pgworld.hosts.base import RankExitError
+from pgworld.errors import RankExitError
 
 NEW_NETWORK = ["unshare", "--map-root-user", "--net"]
 

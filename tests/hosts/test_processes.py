@@ -10,8 +10,8 @@ import torch.distributed as dist
 from support.hosts import eventually, is_running, run_to_end
 
 import pgworld
+from pgworld.errors import RankExitError
 from pgworld.hosts import supervised
-from pgworld.hosts.base import RankExitError
 
 SUM = "total = torch.ones(1)\ndist.all_reduce(total)\ntotal.item()"
 

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pgworld
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore", "error:pgworld could not reset")
 KINDS = ["ddp", "ddp with unused parameters", "fsdp1", "fsdp2", "fsdp2 with tensor parallelism"]
 MODEL = None
 
@@ -122,3 +122,17 @@ def test_a_model_trains_on_after_an_interrupt_at_any_moment(kind, scale, tmp_pat
             interrupter.join()
             assert world.run(gradients) == expected
     assert threading.active_count() == threads
+
+
+@pytest.mark.torch_facing
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("count", [3, 60, 130])
+def test_a_model_trains_on_after_an_exception_in_its_first_steps(kind, count):
+    with pgworld.World(4, timeout=120) as world:
+        world.run(build, kind)
+        expected = world.run(gradients)
+        world.run(build, kind)
+        with pytest.raises(Exception) as caught:
+            world.run(fail_at_operator, 1, count)
+        assert not isinstance(caught.value, pgworld.Error)
+        assert world.run(gradients) == world.run(gradients) == expected

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from pgworld.errors import UsageError
-from pgworld.isolation.namespace import _Recorder
+from pgworld.isolation.namespace import Recorder
 from pgworld.isolation.slots import ABSENT
 from pgworld.patching import Patches
 
@@ -126,7 +126,7 @@ class Scopes:
         self._written.discard(name)
 
     def evaluate(self, code: types.CodeType) -> Any:
-        return eval(code, self.namespace, _Recorder(self.namespace, self._written))
+        return eval(code, self.namespace, Recorder(self.namespace, self._written))
 
     def explain(self, error: BaseException) -> BaseException:
         """A variable that could not be sent matters only once the rank reaches for it."""

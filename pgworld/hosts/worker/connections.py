@@ -175,7 +175,7 @@ class Connections:
     # What the program calls.
 
     def _init_process_group(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        given = creation._arguments(original, args, kwargs)
+        given = creation.named_arguments(original, args, kwargs)
         for name, actual in (("world_size", self._options.world_size), ("rank", self._rank)):
             if given.get(name) not in (None, -1, actual):
                 raise UsageError(
@@ -197,7 +197,7 @@ class Connections:
         return made
 
     def _make_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = creation._arguments(original, args, kwargs)
+        given = creation.named_arguments(original, args, kwargs)
         ranks, name, tag = (
             tuple(map(int, given["global_ranks_in_group"])),
             given["group_name"],
@@ -208,7 +208,7 @@ class Connections:
         call = Call("new_group", self._default.member, "", [], [])
         call.members, call.site = ranks, find_site(sys._getframe())
         # With use_local_synchronization the name is a hash, and only members make the call.
-        local = len(name) == creation._HASH_LENGTH
+        local = len(name) == creation.HASH_LENGTH
         series = hashlib.blake2b(repr(ranks).encode(), digest_size=4).hexdigest() if local else "all"
         key = self._ledger.meet(call, self._default.label, series)
         if self._rank not in ranks:
@@ -226,7 +226,7 @@ class Connections:
         return connection.handle, store
 
     def _split_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = creation._arguments(original, args, kwargs)
+        given = creation.named_arguments(original, args, kwargs)
         parent, splits = given.get("parent_pg") or dist.group.WORLD, given.get("split_ranks")
         if not splits or not all(splits):
             raise ValueError("split_ranks cannot be None or empty, nor hold an empty group")

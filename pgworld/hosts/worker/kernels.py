@@ -100,10 +100,10 @@ class Kernels:
                 pending.finish = None
         if pending.handle is None and len(self._pending) >= _MOST_HANDLES:
             self._pending = {key: other for key, other in self._pending.items() if other.handle is not None}
-        self._pending[_address(handle)] = pending
+        self._pending[work.address_of(handle)] = pending
 
     def _wait(self, original: Callable[..., bool], handle: Any, *args: Any, **kwargs: Any) -> bool:
-        pending = self._pending.pop(_address(handle), None)
+        pending = self._pending.pop(work.address_of(handle), None)
         if pending is None:
             return original(handle, *args, **kwargs)
         call, ledger = pending.call, self._ledger
@@ -121,7 +121,7 @@ class Kernels:
 
     def _poll(self, original: Callable[[Any], bool], handle: Any) -> bool:
         done = original(handle)
-        if pending := self._pending.get(_address(handle)):
+        if pending := self._pending.get(work.address_of(handle)):
             self._ledger.polled = None if done else (pending.entry, time.monotonic())
         return done
 
@@ -153,10 +153,6 @@ def _through_copies(arguments: tuple[Any, ...], writes: bool) -> tuple[Any, Call
 def wait_for_future(original: Callable[[Any], Any], future: Any) -> Any:
     """Its frame tells the watch what the thread is doing."""
     return original(future)
-
-
-def _address(handle: Any) -> int:
-    return work._pointer_at(id(handle) + object.__basicsize__).value or 0
 
 
 never_compile(Kernels._wait, wait_for_future)

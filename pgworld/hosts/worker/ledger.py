@@ -42,7 +42,7 @@ def channel_of(label: Label, source: int | None, destination: int, tag: int) -> 
 
 def find_mismatch(calls: list[Call]) -> MismatchError | None:
     calls = sorted(calls, key=lambda call: (call.op == "recv", call.rank))
-    return checks.disagreement(calls) or checks._flow_mismatch(calls, False)
+    return checks.disagreement(calls) or checks.flow_mismatch(calls, False)
 
 
 @functools.lru_cache(maxsize=16384)

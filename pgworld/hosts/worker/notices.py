@@ -15,7 +15,7 @@ from pgworld.collectives.call import Call, Signature
 from pgworld.collectives.groups import Group
 from pgworld.source import Site
 
-_TELLING_FRAMES = {name for name, _, _ in reports._REMEDIES}
+_TELLING_FRAMES = {name for name, _, _ in reports.REMEDIES}
 
 
 class Label(NamedTuple):

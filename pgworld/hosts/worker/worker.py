@@ -226,7 +226,7 @@ def _borrowed_process(placement: Placement) -> Iterator[None]:
                 )
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         torch.set_num_threads(options.threads or threads)
-        before = [(slot, slot.read()) for slot in generators._SLOTS]
+        before = [(slot, slot.read()) for slot in generators.SLOTS]
         try:
             yield
         finally:
