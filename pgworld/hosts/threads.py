@@ -51,6 +51,8 @@ class ThreadHost(Host):
                 for rank, state in self._ranks.items():
                     state.endpoint = self.exchange.endpoints[rank]
                     self._main_thread(state)
+            if floor.interrupts:
+                raise floor.interrupts.pop()
             undo.pop_all()
             hooks.before_shutdown.append(self.close)
 
@@ -256,6 +258,8 @@ class ThreadHost(Host):
             scheduler.wake(strand)
         scheduler.failure = Unwind()
         Supervisor(scheduler, self).run(lambda: not scheduler.busy)
+        if not isinstance(scheduler.failure, Unwind | None):
+            floor.interrupts.append(scheduler.failure)
         survivors = list(scheduler.strands)
         for strand in survivors:
             scheduler.release(strand)

@@ -1,11 +1,8 @@
 """What the caller's thread does during a run: it watches for what strands cannot notice themselves."""
 
-import contextlib
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from collections.abc import Callable
+from types import CodeType
 from typing import Protocol
 
 from pgworld.scheduler import probes, stalls, traps
@@ -21,6 +18,7 @@ _POLLING_LOOKS = 3
 _SPIN_SECONDS = 0.25
 _LONGEST_TURN_SECONDS = 10.0
 _UNWIND_SECONDS = 0.3
+_MOST_INTERRUPTS = 100
 _MOST_THROWS = 8
 
 
@@ -47,47 +45,27 @@ class Supervisor:
         self._lasting_frames: set[tuple[int, CodeType]] | None = None
         self._idle_looks = 0
         self._noticed = False
-        self._interrupts: list[BaseException] = []
+        self._interrupts = floor.interrupts
 
     def run(self, finished: Callable[[], bool]) -> None:
         """Let strands run until `finished()` and nobody has the turn, then restore the process's state."""
         scheduler = self._scheduler
-        with self._deferring_interrupts():
-            try:
-                scheduler.resume()
-                while True:
-                    try:
-                        if self._step(finished):
-                            break
-                    except BaseException as error:  # From a signal's handler, such as a test's alarm.
-                        self._interrupts.append(error)
-                        if len(self._interrupts) > 100:
-                            raise
-            finally:
-                scheduler.paused = True
-                scheduler.restore_process()
+        try:
+            scheduler.resume()
+            while True:
+                try:
+                    if self._step(finished):
+                        break
+                except BaseException as error:  # From another signal's handler, such as a test's alarm.
+                    self._interrupts.append(error)
+                    if len(self._interrupts) > _MOST_INTERRUPTS:
+                        raise
+        finally:
+            scheduler.paused = True
+            scheduler.restore_process()
         if self._interrupts:
             scheduler.failure = self._interrupts[0]
-
-    @contextlib.contextmanager
-    def _deferring_interrupts(self) -> Iterator[None]:
-        """An exception at an arbitrary point could leave a rank's state in place of the process's."""
-        handler = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(handler):
-            yield
-            return
-
-        def defer(number: int, frame: FrameType | None) -> None:
-            try:
-                handler(number, frame)
-            except BaseException as error:
-                self._interrupts.append(error.with_traceback(None))
-
-        signal.signal(signal.SIGINT, defer)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, handler)
+            self._interrupts.clear()
 
     def _step(self, finished: Callable[[], bool]) -> bool:
         scheduler = self._scheduler

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pgworld
+from pgworld.isolation.world_state import Isolation
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:pgworld could not reset")
 KINDS = ["ddp", "ddp with unused parameters", "fsdp1", "fsdp2", "fsdp2 with tensor parallelism"]
@@ -136,3 +137,16 @@ def test_a_model_trains_on_after_an_exception_in_its_first_steps(kind, count):
             world.run(fail_at_operator, 1, count)
         assert not isinstance(caught.value, pgworld.Error)
         assert world.run(gradients) == world.run(gradients) == expected
+
+
+@pytest.mark.skipif(
+    threading.current_thread() is not threading.main_thread(), reason="signals need the main thread"
+)
+@pytest.mark.parametrize("moment", ["before_run", "after_run"])
+def test_an_interrupt_between_the_parts_of_a_run(moment, monkeypatch):
+    original = getattr(Isolation, moment)
+    with pgworld.World(3) as world:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Isolation, moment, lambda self: (_thread.interrupt_main(), original(self)))
+            world.exec("import time; time.sleep(600)" if moment == "before_run" else "dist.barrier()")
+        assert world.exec("x = torch.ones(1); dist.all_reduce(x); x.item()") == [3] * 3
