@@ -22,7 +22,6 @@ from pgworld.isolation.compiling import never_compile
 from pgworld.patching import Patches, find
 
 _REDUCE_OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
-_DEVICES = layers.DEVICES
 Build = Callable[..., Call]
 
 
@@ -206,7 +205,7 @@ def _kernel(operator: Any, build: Build, foreign: Kernel) -> Kernel:
 @functools.cache
 def _kernel_for_fake_tensors(operator: Any, device: str) -> Kernel | None:
     build = _BUILDERS.get(operator.overloadpacket.__name__)
-    if build is None or device.upper() not in _DEVICES:
+    if build is None or device.upper() not in layers.DEVICES:
         return None
 
     def shapes_only(member: Member, device: str, *arguments: Any) -> Call:

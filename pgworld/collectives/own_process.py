@@ -5,7 +5,6 @@ them from torch's dispatch modes.
 """
 
 import threading
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -95,15 +94,6 @@ def _kernel(operator: Any, build: operators.Build, foreign: Kernel) -> Kernel:
     return kernel
 
 
-def _override_cpu_kernels() -> None:
-    library = torch.library.Library("c10d", "IMPL")
-    _patches.on_undo(library._destroy)
-    with warnings.catch_warnings(action="ignore"):
-        for name, operator, build in operators.each_operator():
-            kernel = _kernel(operator, build, torch.library.get_kernel(operator, "CPU").call_boxed)
-            library.impl(name, kernel, "CPU", with_keyset=True, allow_override=True)
-
-
 def _sequence_number(original: Callable[[Any], int], group: Any) -> int:
     member = _member_of(group)
     return member.collectives if member else original(group)
@@ -126,6 +116,10 @@ def _abort(original: Callable[[Any], None], group: Any) -> None:
     original(group)
 
 
+def is_registered(name: str) -> bool:
+    return name in _registered
+
+
 def register(name: str, connect: Connect) -> str:
     """From now on `init_process_group(name)` works in this process. Returns the name."""
 
@@ -135,7 +129,7 @@ def register(name: str, connect: Connect) -> str:
         return shell
 
     if not _registered:
-        _override_cpu_kernels()
+        operators.override(_patches, _kernel)
         _patches.wrap("torch.distributed:ProcessGroup._get_sequence_number_for_group", _sequence_number)
         _patches.wrap("torch.distributed:ProcessGroup.shutdown", _shut_down)
         _patches.wrap("torch.distributed:ProcessGroup.abort", _abort)

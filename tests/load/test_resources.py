@@ -90,10 +90,11 @@ def test_a_collective_makes_at_most_one_temporary(name, count):
         # The last rank to arrive moves the data.
         with torch.profiler.profile(profile_memory=True) as profile:
             action()
-        assert any(event.name.startswith("aten::") for event in profile.events())
         return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
 
-    assert pgworld.run(main)[3] <= 16 * count + 64
+    allocated = pgworld.run(main)[3]
+    assert allocated <= 16 * count + 64
+    assert allocated or name != "reduce", "a reduce to the last rank needs one, so the measure is blind"
 
 
 def training():

@@ -37,4 +37,5 @@ def _forget_suite(snapshot):
 def suite(pytester, monkeypatch):
     # pytester would forget every module that a run imported, and torch's cannot be imported twice.
     monkeypatch.setattr(SysModulesSnapshot, "restore", _forget_suite)
+    monkeypatch.delenv("CI", raising=False)  # pytest would repeat each failure in full in its summary.
     return Suite(pytester)

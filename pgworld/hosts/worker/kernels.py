@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from pgworld.collectives import layers, operators, work
+from pgworld.collectives import layers, operators, own_process, work
 from pgworld.collectives.call import Call
 from pgworld.errors import Error
 from pgworld.hosts.worker.connections import Connections
@@ -71,7 +71,10 @@ class Kernels:
             call.site = find_site(sys._getframe(1))
             entry = ledger.issue(call, connection.label)
             outputs, finish = arguments[0], None
-            if device == "cpu" and not all(map(Tensor.is_contiguous, call.tensors())):
+            strided = device == "cpu" and not all(map(Tensor.is_contiguous, call.tensors()))
+            if strided and not own_process.is_registered(
+                connection.backend
+            ):  # Those handle strides themselves.
                 arguments, finish = _through_copies(arguments, call.writes)
             if not ledger.options.trace_data:
                 call.inputs = call.outputs = []
