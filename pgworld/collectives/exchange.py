@@ -69,10 +69,13 @@ class Exchange:
     def start(self, call: Call, handle: Any) -> None:
         """Issue a call and return at once."""
         strand = self._admit(call)
-        races.watch(call, handle, self.strict is not None)
+        # dist.send and dist.recv wait at once, so the program has no chance to race with them.
+        through = call.site.through
+        if not (call.direct and len(through) > 1 and through[-2].co_name in ("send", "recv")):
+            races.watch(call, handle, self.strict is not None)
         if waiters := self._post(call):
             self.scheduler.wake(*waiters)
-            strand.woke_peers = call.direct
+            strand.woke_peers = call.direct and not call.point_to_point
 
     def wait(self, call: Call, timeout: float | None = None) -> None:
         if call.done and local.strand is None:

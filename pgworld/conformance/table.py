@@ -143,11 +143,13 @@ def send_recv(s: Scene) -> Results:
 def recv_from_any(s: Scene) -> Results:
     if s.rank != s.root:
         dist.send(s.input(s.value(s.rank)), group=s.group, group_dst=s.root)
-        dist.barrier(s.group)  # Or the next form's message could be taken for this one's.
+        # Without an answer, the next form's message could be taken for this one's.
+        dist.recv(s.blank(s.value(0)), group=s.group, group_src=s.root)
         return []
     outputs = [s.blank(s.value(0)) for _ in s.ranks[1:]]
     senders = [dist.get_group_rank(s.group, dist.recv(output, group=s.group)) for output in outputs]
-    dist.barrier(s.group)
+    for sender in set(s.ranks) - {s.root}:
+        dist.send(s.input(s.value(0)), group=s.group, group_dst=sender)
     if sorted([*senders, s.root]) != list(s.ranks):
         raise AssertionError(f"messages came from ranks {senders}")
     return [(output, s.value(sender)) for output, sender in zip(outputs, senders)]

@@ -70,7 +70,7 @@ class Gpus:
 
     def slots(self) -> list[Slot]:
         return [
-            Slot(each.get_state, each.set_state, same, Spread.UNDONE)
+            Slot(each.get_state, each.set_state, same, Spread.NOBODY)
             for each in torch.cuda.default_generators
         ]
 

@@ -34,7 +34,7 @@ def _memory_slot(address: int, size: int) -> Slot:
     # Copying the bytes takes 0.1 us, where the libraries' own calls take from 1 us (torch) to 60 us (NumPy).
     view = memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
     write = partial(operator.setitem, view, slice(None))
-    return Slot(lambda: _buffer(view), write, _buffer, Spread.UNDONE, memory=view)
+    return Slot(lambda: _buffer(view), write, _buffer, Spread.NOBODY, memory=view)
 
 
 def _buffer(view: memoryview) -> memoryview:

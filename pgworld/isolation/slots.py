@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import enum
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -26,8 +27,6 @@ class Spread(enum.Enum):
     EVERYONE = enum.auto()
     RANKS = enum.auto()
     NOBODY = enum.auto()
-    UNDONE = enum.auto()
-    """Nobody, and an import's change is taken back: only the first rank to import would have it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +60,7 @@ class Declaration:
     _made: tuple[Any, Slot | None] = (None, None)
 
     def resolve(self) -> Slot | None:
-        module = find(f"{self.module}:")
+        module = sys.modules.get(self.module) or find(f"{self.module}:")
         if self._made[0] is not module:
             try:
                 self._made = module, self.make()
@@ -77,7 +76,9 @@ def same(value: Any) -> Any:
 
 
 def copy_container(value: Any) -> Any:
-    return copy.copy(value) if isinstance(value, dict | list | set) else value
+    if type(value) in (dict, list, set):
+        return value.copy()
+    return copy.copy(value) if isinstance(value, (dict, list, set)) else value
 
 
 def attribute_slot(holder: Any, name: str, start: Callable[[Any], Any] | None = None, **more: Any) -> Slot:

@@ -10,6 +10,7 @@ from pgworld.isolation.slots import ABSENT, Slot, Spread, copy_container
 
 _ENTRIES, _COMPARED, _CONTENTS, _PRIVATE, _MEMORY = _BANKS = range(5)
 _ALL_ABSENT = itertools.repeat(ABSENT)
+_SPREADING = (Spread.EVERYONE, Spread.RANKS)
 _WHOLE = itertools.repeat(slice(None))
 _get = dict.get
 Snapshot = dict[Slot, Any]
@@ -34,6 +35,8 @@ class Swapper:
         self.ranks = ranks
         self._slots: list[list[Slot]] = [[] for _ in _BANKS]
         # Flat lists, so that a hand-over is a few loops in C.
+        self._spreading: list[Slot] = []
+        self._spreading_readers: list[Callable[[], Any]] = []
         self._dicts: list[dict[Any, Any]] = []
         self._keys: list[Any] = []
         self._compared_readers: list[Callable[[], Any]] = []
@@ -106,6 +109,9 @@ class Swapper:
     def _flatten(self) -> None:
         entries, compared, contents, private, memory = self._slots
         self._memories = [slot.memory for slot in memory]
+        everyone = (*entries, *compared, *contents, *private)
+        self._spreading = [slot for slot in everyone if slot.spread in _SPREADING]
+        self._spreading_readers = [slot.read for slot in self._spreading]
         self._dicts = [slot.entry[0] for slot in entries if slot.entry]
         self._keys = [slot.entry[1] for slot in entries if slot.entry]
         self._compared_readers = [slot.read for slot in compared]
@@ -114,14 +120,15 @@ class Swapper:
         self._private_writers = [slot.write for slot in private]
 
     def snapshot(self) -> Snapshot:
-        slots = (slot for bank in self._slots for slot in bank if slot.spread is not Spread.NOBODY)
-        return {slot: copy_container(slot.read()) for slot in slots}
+        snapshot = dict(zip(self._spreading, map(call, self._spreading_readers)))
+        for slot in self._slots[_PRIVATE]:
+            if slot in snapshot:
+                snapshot[slot] = copy_container(snapshot[slot])
+        return snapshot
 
     def spread(self, snapshot: Snapshot) -> None:
         """Pass on to everyone else what the installed party has changed since `snapshot`."""
         for slot, before in snapshot.items():
-            if slot.spread is Spread.UNDONE:
-                continue
             after = slot.read()
             if after is before or (_comparable(slot, before) and after == before):
                 continue
@@ -134,13 +141,14 @@ class Swapper:
     def on_behalf_of_all(self) -> Iterator[None]:
         """For work that one rank does once for the whole process, such as importing a shared module."""
         snapshot = self.snapshot()
+        # Only the first rank to import would have drawn from its generators.
+        generators = {slot: slot.read() for slot in self._slots[_MEMORY]}
         try:
             yield
         finally:
             self.spread(snapshot)
-            for slot, before in snapshot.items():
-                if slot.spread is Spread.UNDONE:
-                    slot.write(before)
+            for slot, state in generators.items():
+                slot.write(state)
 
 
 def _comparable(slot: Slot, value: Any) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from pgworld.patching import find
 from pgworld.scheduler import lending
 
 
@@ -82,7 +83,8 @@ class Floor:
             self._changed.notify_all()
 
 
-_get_handler, _set_handler = signal.getsignal, signal.signal
+# The public pair spend ten times as long on trying to turn the handler into an enum.
+_get_handler, _set_handler = find("_signal:getsignal"), find("_signal:signal")
 floor = Floor()
 
 

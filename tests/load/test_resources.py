@@ -90,7 +90,7 @@ def test_a_collective_makes_at_most_one_temporary(name, count):
         # The last rank to arrive moves the data.
         with torch.profiler.profile(profile_memory=True) as profile:
             action()
-        return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+        return sum(max(event.cpu_memory_usage, 0) for event in profile.events() if event.name == "[memory]")
 
     allocated = pgworld.run(main)[3]
     assert allocated <= 16 * count + 64
