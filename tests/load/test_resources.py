@@ -16,6 +16,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import pgworld
+from pgworld.collectives import transfer
 
 MIB = 1 << 20
 
@@ -75,7 +76,9 @@ def test_a_rank_costs_under_a_megabyte():
 
 @pytest.mark.parametrize("name", ["all_reduce", "reduce", "all_gather", "reduce_scatter", "all_to_all"])
 @pytest.mark.parametrize("count", [1 << 10, 1 << 20])
-def test_a_collective_makes_at_most_one_temporary(name, count):
+def test_a_collective_makes_at_most_one_temporary(name, count, monkeypatch):
+    monkeypatch.setattr(transfer, "_set_profiled", bool)  # Moving data is normally hidden from profilers.
+
     def main():
         whole, other, piece = torch.ones(4 * count), torch.ones(4 * count), torch.ones(count)
         action = {
@@ -90,7 +93,7 @@ def test_a_collective_makes_at_most_one_temporary(name, count):
         # The last rank to arrive moves the data.
         with torch.profiler.profile(profile_memory=True) as profile:
             action()
-        return sum(max(event.cpu_memory_usage, 0) for event in profile.events() if event.name == "[memory]")
+        return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
 
     allocated = pgworld.run(main)[3]
     assert allocated <= 16 * count + 64
