@@ -1,5 +1,6 @@
 """The handles of asynchronous calls, and their futures."""
 
+import contextlib
 import ctypes
 import sys
 import threading
@@ -149,6 +150,18 @@ def sweep(endpoint: Endpoint) -> None:
 
 
 _orphans: list[Work] = []
+
+
+def unregister_finished(endpoint: Endpoint) -> Callable[[], None] | None:
+    """An errand for the rank's thread. At exit, torch warns of each functional collective never waited for."""
+    handles = [w for w in endpoint.works if w._results and _owners_in_cpp(w) and w._calls[0].done]
+
+    def errand() -> None:
+        for tensor in [tensor for handle in handles for tensor in handle._results]:
+            with contextlib.suppress(RuntimeError), unseen():
+                torch.ops._c10d_functional.wait_tensor(tensor)
+
+    return errand if handles else None
 
 
 def outlive(endpoint: Endpoint) -> None:

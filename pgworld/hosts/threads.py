@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from pgworld.collectives import creation, deadlocks, races, recording, reports
+from pgworld.collectives import creation, deadlocks, races, recording, reports, work
 from pgworld.collectives.backend import load_backend
 from pgworld.collectives.exchange import Exchange
 from pgworld.errors import CollectiveError, Error, InjectedFault, RunTimeoutError
@@ -247,6 +247,9 @@ class ThreadHost(Host):
 
     def _end_threads(self) -> None:
         scheduler = self.scheduler
+        for rank, main in self._threads.items():
+            if errand := work.unregister_finished(self.exchange.endpoints[rank]):
+                main.strand.errands.append(errand)
         self.exchange.recover()
         threads = [strand.thread for strand in scheduler.strands]
         for main in self._threads.values():

@@ -103,11 +103,13 @@ def _report(error: BaseException, failures: dict[int, BaseException]) -> int:
     if all(type(failure) is not type(error) for _, failure in shown):
         shown.insert(0, ([], error))
     for ranks, failure in shown:
+        if not _frames(failure):  # The script never started, and how runpy found that out is of no interest.
+            failure.__cause__ = failure.__context__ = None
         described = traceback.TracebackException.from_exception(failure)
         described.stack = traceback.StackSummary.from_list(_frames(failure))
         notes = [note for note in getattr(failure, "__notes__", ()) if "raised" not in note]
         described.__notes__ = [*notes, f"raised on {format_ranks(ranks)}"] if ranks else notes
-        sys.stderr.writelines(described.format(chain=bool(described.stack)))
+        sys.stderr.writelines(described.format())
     return 1
 
 

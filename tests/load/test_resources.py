@@ -165,6 +165,12 @@ def test_python_exits_silently_with_a_world_open():
             pool = ThreadPoolExecutor(1)
             pool.submit(int).result()
         ''')
+        try:
+            with pgworld.World(2) as failed:
+                failed.exec("import torch.distributed._functional_collectives as f")
+                failed.exec("unused = f.all_reduce(torch.ones(1), 'sum', dist.group.WORLD); 1 / rank")
+        except ZeroDivisionError:
+            pass
     """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=100)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
