@@ -6,7 +6,6 @@ import importlib.util
 import linecache
 import os
 import sys
-import sysconfig
 import traceback
 from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
@@ -39,7 +38,7 @@ def origin_of(filename: str) -> Origin:
     if {"site-packages", "dist-packages"} & set(filename.split(os.sep)):
         return Origin.INSTALLED
     generated = filename.startswith(("<frozen ", "<eval_with_key>")) or "torchinductor_" in filename
-    if generated or filename.startswith(os.path.join(sysconfig.get_path("stdlib"), "")):
+    if generated or filename.startswith(os.path.join(os.path.dirname(os.__file__), "")):
         return Origin.FRAMEWORK
     return Origin.USER
 

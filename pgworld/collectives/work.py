@@ -153,7 +153,7 @@ _orphans: list[Work] = []
 
 
 def unregister_finished(endpoint: Endpoint) -> Callable[[], None] | None:
-    """An errand for the rank's thread. At exit, torch warns of each functional collective never waited for."""
+    """An errand for the rank's thread. At exit, torch warns of functional collectives never waited for."""
     handles = [w for w in endpoint.works if w._results and _owners_in_cpp(w) and w._calls[0].done]
 
     def errand() -> None:

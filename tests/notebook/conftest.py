@@ -1,5 +1,7 @@
 """Imports wait until a fixture needs them, since some environments that collect these tests lack Jupyter."""
 
+import sys
+
 import pytest
 
 
@@ -12,6 +14,8 @@ def kernels(pytestconfig, tmp_path_factory):
     running = {}
 
     def fresh(release):
+        if release == "colab" and sys.version_info >= (3, 15):
+            pytest.skip("Colab's IPython does not start on this Python")
         if release not in running:
             running[release] = Kernel(install_release(release, folder))
             running[release].run("%load_ext pgworld")
