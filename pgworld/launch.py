@@ -1,6 +1,7 @@
 """One call in a fresh world."""
 
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any, TypeVar
 
 from pgworld.errors import UnsupportedError
@@ -11,7 +12,7 @@ T = TypeVar("T")
 
 
 def run(
-    function: Callable[..., T], /, *args: Any, world_size: int | None = None, **options: Any
+    function: Callable[..., T], /, *args: Any, world_size: int | EllipsisType = ..., **options: Any
 ) -> PerRank[T]:
     """Call `function(*args)` on every rank of a fresh world, and return the results in rank order."""
     with World(world_size, **options) as world:

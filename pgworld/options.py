@@ -130,7 +130,7 @@ def _host(value: Any, size: int) -> Any:
 
 
 def _size_on(host: Any, asked: Any) -> Any:
-    """Left out, the size is that of the job or the cluster. torchrun's stands in any case."""
+    """Left out (`...`), the size is that of the job or the cluster. torchrun's stands in any case."""
     if host == "torchrun":
         if missing := [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR") if name not in os.environ]:
             raise UsageError(
@@ -138,10 +138,10 @@ def _size_on(host: Any, asked: Any) -> Any:
                 "Run `torchrun --nproc-per-node 4 script.py`, or use host='processes'."
             )
         size = int(os.environ["WORLD_SIZE"])
-        if asked not in (None, size):
+        if asked not in (..., size):
             warnings.warn(f"the world has the job's {size} ranks, not {asked!r}", stacklevel=4)
         return size
-    if asked is not None:
+    if asked is not ...:
         return asked
     return DEFAULT_SIZE if isinstance(host, str) else max(len(host.ids), 1)
 

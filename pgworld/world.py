@@ -9,7 +9,7 @@ import os
 import textwrap
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType
+from types import CodeType, EllipsisType
 from typing import Any, Self, TypeVar
 
 from pgworld.errors import UsageError
@@ -36,7 +36,7 @@ class World:
     """
 
     def __init__(
-        self, world_size: int | None = None, *, namespace: dict[str, Any] | None = None, **options: Any
+        self, world_size: int | EllipsisType = ..., *, namespace: dict[str, Any] | None = None, **options: Any
     ) -> None:
         _refuse_inside_rank("start a world")
         self.options = Options.parse(world_size, **options)

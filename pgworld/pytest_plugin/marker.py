@@ -123,8 +123,6 @@ def _given(marker: pytest.Mark, config: pytest.Config) -> dict[str, Any]:
             f"it takes one size, not {', '.join(map(repr, sizes))}. Put several sizes in a list, and give "
             "options by name: world([2, 4], backend='gloo')."
         )
-    if sizes and sizes[0] is None:
-        raise UsageError("the world size must be an integer, not None")
     if sizes:
         options["world_size"] = sizes[0]
     for name, names in (("backend", config.option.world_backend), ("host", config.option.world_host)):

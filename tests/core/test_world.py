@@ -192,7 +192,7 @@ def test_the_world_behind_the_singleton_can_be_replaced():
 @pytest.mark.parametrize(
     ("size", "options", "message"),
     [
-        *((size, {}, "from 1 to 4,096") for size in (0, -1, 2.0, "4", True, 4097)),
+        *((size, {}, "from 1 to 4,096") for size in (0, -1, 2.0, "4", True, None, 4097)),
         (2, {"backend": "mpi"}, "the backends are fake, gloo, memory"),
         (2, {"host": "cloud"}, "threads, processes"),
         (2, {"device": "tpu"}, "cpu, cuda"),
