@@ -15,7 +15,7 @@ demo: $(VENV)/has-core
 	$(BIN)/pgworld demo $(TEXT)
 
 lab: $(VENV)/has-notebook
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab notebooks $$([ "$$(id -u)" = 0 ] && echo --allow-root)
 
 test: $(VENV)/has-dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
