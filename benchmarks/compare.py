@@ -9,7 +9,6 @@ from benchmarks import launchers
 from benchmarks.harness import Row
 
 MOST_PROCESSES = 32
-_ROUNDS = 2
 
 
 def compare(
@@ -29,7 +28,7 @@ def compare(
     """
     timed = partial(launchers.seconds_per_step, make, steps, repeats)
     times: dict[str, list[float]] = {}
-    for threads in (1, os.cpu_count() or 1)[:_ROUNDS]:
+    for threads in (1, os.cpu_count() or 1):
         contenders = {
             "pgworld": launchers.on_pgworld,
             "Threaded group": threaded and partial(launchers.on_threaded_group, threads=threads),

@@ -73,7 +73,7 @@ _BY_SETTER |= {
 
 
 def _claim_and_set(slot: Slot, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Reading all these would double the cost of a hand-over, so each is swapped only once a rank sets it."""
+    """Each swapped switch slows every hand-over, so it is swapped only once a rank sets it."""
     if state := current_state():
         state.isolation.claim(slot, lambda: [slot])
     original(*args, **kwargs)
