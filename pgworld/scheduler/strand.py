@@ -4,12 +4,12 @@ import _thread
 import contextlib
 import enum
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from pgworld.scheduler.stacks import innermost_frame
 from pgworld.source import Site
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ class Strand:
         raise Unwind
 
     def frame(self) -> FrameType | None:
-        return sys._current_frames().get(self.thread.ident or 0)
+        return innermost_frame(self.thread.ident or 0)
 
 
 class _Local(threading.local):

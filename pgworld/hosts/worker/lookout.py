@@ -1,7 +1,6 @@
 """Tells from a process's threads where its rank stands."""
 
 import os
-import sys
 import threading
 import time
 import traceback
@@ -11,6 +10,7 @@ from pgworld.collectives import reports
 from pgworld.hosts.worker import kernels, notices
 from pgworld.hosts.worker.ledger import Ledger
 from pgworld.hosts.worker.standing import Standing
+from pgworld.scheduler.stacks import innermost_frame, innermost_frames, variables_of
 from pgworld.source import Origin, Site, find_site, origin_of
 
 _NATIVE_WAITS = ("_engine_run_backward", "wait_all", "call")
@@ -24,14 +24,14 @@ class Lookout:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self.main = ledger, threading.get_ident()
-        self._bystanders = set(sys._current_frames()) - {self.main}
+        self._bystanders = set(innermost_frames()) - {self.main}
 
     def standing(self) -> tuple[Standing, bool]:
         """And whether its waits are known rather than inferred."""
         ledger, sure = self._ledger, True
         own, waiting = Standing(ledger.run, False, ledger.turns.copy()), ledger.waiting.copy()
         daemons = {thread.ident for thread in threading.enumerate() if thread.daemon}
-        for thread, frame in sys._current_frames().items():
+        for thread, frame in innermost_frames().items():
             if entry := waiting.get(thread):
                 own.waits.append([entry])
             elif thread != self.main and (thread in self._bystanders or _is_pgworlds(frame)):
@@ -57,11 +57,11 @@ class Lookout:
         return 0.0 if backend == "nccl" else time.clock_gettime(time.pthread_getcpuclockid(self.main))
 
     def site(self) -> Site:
-        return notices.portable(find_site(sys._current_frames()[self.main]))
+        return notices.portable(find_site(innermost_frame(self.main)))
 
     def stack(self) -> str:
         """The program's frames, and the calls that it waits for."""
-        frames = traceback.extract_stack(sys._current_frames()[self.main])
+        frames = traceback.extract_stack(innermost_frame(self.main))
         origins = [origin_of(frame.filename) for frame in frames]
         start = max((i for i, frame in enumerate(frames) if frame.name == "_perform"), default=len(frames))
         shown = [
@@ -81,7 +81,7 @@ def threads_at_work() -> bool:
     """Whether a thread that a process would wait for at its end can still get anywhere."""
     others = {thread.ident for thread in threading.enumerate() if not thread.daemon} - {threading.get_ident()}
     return any(
-        not _is_idle(frame, False) for thread, frame in sys._current_frames().items() if thread in others
+        not _is_idle(frame, False) for thread, frame in innermost_frames().items() if thread in others
     )
 
 
@@ -109,4 +109,4 @@ def _is_idle(frame: FrameType, daemon: bool) -> bool:
         caller = caller.f_back
     # A library's housekeeping, such as tqdm's monitor, wakes now and then but never communicates.
     housekeeping = daemon and origin_of(caller.f_code.co_filename) == Origin.INSTALLED
-    return housekeeping or frame.f_locals.get("timeout") in (None, -1)
+    return housekeeping or variables_of(frame).get("timeout") in (None, -1)

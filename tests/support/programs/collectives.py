@@ -164,4 +164,6 @@ def futures():
     doubled = work.get_future().then(
         lambda done: dist.all_reduce(done.value()[0], async_op=True).get_future().wait()
     )
-    return doubled.wait()[0].tolist(), work.is_completed()
+    result = doubled.wait()[0].tolist()
+    work.wait()  # Gloo finishes the future before it marks the work.
+    return result, work.is_completed()
