@@ -28,9 +28,15 @@ def find(path: str) -> Any:
 
 def find_holder(path: str) -> tuple[Any, str]:
     """For `module:a.b.c`, the object `a.b` and the name `c`."""
+    holder, last = _split_last(path)
+    return find(holder), last
+
+
+@functools.cache
+def _split_last(path: str) -> tuple[str, str]:
     module, _, name = path.partition(":")
     holder, _, last = name.rpartition(".")
-    return find(f"{module}:{holder}"), last
+    return f"{module}:{holder}", sys.intern(last)
 
 
 def is_imported(module: str) -> bool:

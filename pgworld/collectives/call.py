@@ -63,40 +63,15 @@ def each_tensor(entries: Sequence[Any]) -> Iterator[Any]:
 class Call:
     """For an operation in place, `outputs` is `inputs`. `root` and `peer` are ranks within the group."""
 
-    peer: int | None = None
-    tag = 0
-    factor: Any = None
-    """Of `PREMUL_SUM`."""
-    members: tuple[int, ...] | None = None
-    """Of `new_group`."""
-    label: str | None = None
-    """Under `strict`: the FSDP module that the call is for."""
-    timeout: float | None = None
-
+    # With slots, and no defaults on the class, Python reads and writes these three times as fast.
+    __slots__ = (
+        *("op", "member", "inputs", "outputs", "signature", "peer", "tag", "factor", "members", "label"),
+        *("timeout", "site", "direct", "strand", "sequence_number", "round", "done", "put_off", "error"),
+        *("settled", "waiters", "issued_at", "resumed_at", "run", "busy_before", "busy_before_wait"),
+        *("before", "after", "record"),
+    )
     site: Site
-    direct = True
-    """Whether the program called `torch.distributed` itself, rather than through DDP, DTensor or the like."""
     strand: Strand
-    sequence_number = 0
-    round: "Round | None" = None
-    """The calls that this one belongs with, until it is settled."""
-    done = False
-    """The data has moved, or `error` says why it never will."""
-    put_off = False
-    """Matched, but a schedule lets the data move later."""
-    error: BaseException | None = None
-    settled = False
-    """The rank knows that the call is done."""
-    waiters: tuple[Strand, ...] = ()
-
-    issued_at = 0.0
-    resumed_at: float | None = None
-    run = 0
-    busy_before = 0.0
-    busy_before_wait: float | None = None
-    before: Any = None
-    after: Any = None
-    record: Any = None
 
     def __init__(
         self,
@@ -108,10 +83,44 @@ class Call:
         root: int | None = None,
         reduce_op: str | None = None,
     ) -> None:
-        self.op, self.member, self.inputs, self.outputs = op, member, inputs, outputs
-        sent = list(map(_sparse_spec if device.startswith("sparse") else spec_of, inputs))
-        received = sent if outputs is inputs else list(map(spec_of, outputs))
+        self.op = op
+        self.member = member
+        self.inputs = inputs
+        self.outputs = outputs
+        sent = [*map(_sparse_spec if "sparse" in device else spec_of, inputs)]
+        received = sent if outputs is inputs else [*map(spec_of, outputs)]
         self.signature = _new_tuple(Signature, (KINDS.get(op, op), root, reduce_op, device, sent, received))
+        self.peer: int | None = None
+        self.tag = 0
+        self.factor: Any = None
+        """Of `PREMUL_SUM`."""
+        self.members: tuple[int, ...] | None = None
+        """Of `new_group`."""
+        self.label: str | None = None
+        """Under `strict`: the FSDP module that the call is for."""
+        self.timeout: float | None = None
+
+        self.direct = True
+        """Whether the program called `torch.distributed` itself, and not through DDP, DTensor or the like."""
+        self.sequence_number = 0
+        self.round: Round | None = None
+        """The calls that this one belongs with, until it is settled."""
+        self.done = False
+        """The data has moved, or `error` says why it never will."""
+        self.put_off = False
+        """Matched, but a schedule lets the data move later."""
+        self.error: BaseException | None = None
+        self.settled = False
+        """The rank knows that the call is done."""
+        self.waiters: tuple[Strand, ...] = ()
+
+        self.issued_at = self.busy_before = 0.0
+        self.resumed_at: float | None = None
+        self.busy_before_wait: float | None = None
+        self.run = 0
+        self.before: Any = None
+        self.after: Any = None
+        self.record: Any = None
 
     @property
     def rank(self) -> int:
@@ -132,8 +141,16 @@ class Call:
     def can_finish(self) -> bool:
         return self.done or self.put_off
 
+    def release(self) -> None:
+        """The rank is done with the call. The trace keeps it, but not its tensors."""
+        self.settled = True
+        self.round = None
+        self.waiters = ()
+        self.inputs = self.outputs = _NOTHING
+
     def tensors(self) -> Iterator[Tensor]:
         return each_tensor(self.inputs if self.outputs is self.inputs else self.inputs + self.outputs)
 
 
 _new_tuple = tuple.__new__
+_NOTHING: list[Any] = []

@@ -6,7 +6,7 @@ from typing import Any
 
 from pgworld.collectives import reports
 from pgworld.collectives.call import Call, Signature, each_tensor
-from pgworld.collectives.groups import Round
+from pgworld.collectives.groups import Form, Round
 from pgworld.errors import MismatchError
 from pgworld.isolation.intra_op import LARGE_BYTES
 
@@ -18,21 +18,31 @@ _HEADER = ("operation", "root", "reduce op", "device type")
 def inspect(round: Round) -> MismatchError | None:
     """Check a round that every member has reached, and note how it can be moved."""
     calls = round.calls
-    group, signature = calls[0].member.group, calls[0].signature
-    uniform = all([call.signature == signature for call in calls])  # noqa: C419 - a list is quicker
-    if uniform and group.last_agreed and group.last_agreed[0] == signature:
-        signature, round.plain, round.large = group.last_agreed
-        for call in calls:
-            call.signature = signature  # The trace keeps the calls, and need not keep every copy of this.
+    agreed, signatures = calls[0].member.group.agreed, [call.signature for call in calls]
+    for form in agreed:
+        if form.signatures == signatures:
+            break
     else:
+        uniform = signatures.count(signatures[0]) == len(signatures)
         if error := disagreement(calls) or flow_mismatch(calls, uniform):
             return error
-        specs = [spec for call in (calls[:1] if uniform else calls) for spec in _specs(call.signature)]
-        round.large = any(shape.numel() * dtype.itemsize >= LARGE_BYTES for dtype, shape, _ in specs)
-        round.plain = _is_plain(signature, specs)
-        if uniform:
-            group.last_agreed = signature, round.plain, round.large
-    return _shared_memory(calls) if signature.inputs and not signature.device.startswith("sparse") else None
+        agreed.appendleft(form := _form_of(signatures, uniform))
+    round.form = form
+    for call, signature in zip(calls, form.signatures):
+        call.signature = signature  # The trace keeps the calls, and need not keep every copy of this.
+    return _shared_memory(calls) if signature.inputs and not form.sparse else None
+
+
+def _form_of(signatures: list[Signature], uniform: bool) -> Form:
+    first = signatures[0]
+    specs = [spec for each in ([first] if uniform else signatures) for spec in _specs(each)]
+    return Form(
+        [first] * len(signatures) if uniform else signatures,
+        plain=_is_plain(first, specs),
+        large=any(shape.numel() * dtype.itemsize >= LARGE_BYTES for dtype, shape, _ in specs),
+        sparse=first.device.startswith("sparse"),
+        on_gpu=first.device.endswith("cuda"),
+    )
 
 
 def disagreement(calls: list[Call]) -> MismatchError | None:
@@ -131,7 +141,9 @@ def _shared_memory(calls: list[Call]) -> MismatchError | None:
             if tensor is not None and (size := tensor.nbytes):
                 spans.append((tensor.data_ptr(), size if tensor.is_contiguous() else 1, index))
     spans.sort()
-    for (start, size, index), (next_start, _, next_index) in itertools.pairwise(spans):
-        if start + size > next_start and calls[index].member is not calls[next_index].member:
-            return reports.mismatch([calls[index], calls[next_index]], "memory")
+    end = earlier = 0
+    for start, size, index in spans:
+        if start < end and calls[index].member is not calls[earlier].member:
+            return reports.mismatch([calls[earlier], calls[index]], "memory")
+        end, earlier = start + size, index
     return None

@@ -23,6 +23,7 @@ from pgworld.source import find_site
 
 _C10D = "torch.distributed.distributed_c10d"
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
+_CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
 HASH_LENGTH = 40
 
 
@@ -45,7 +46,7 @@ def _register(
     group, shell = dist.ProcessGroup(store, member.rank, size), shell_maker()(member.rank, size)
     group._set_default_backend(_CUSTOM)
     for device in _devices(endpoint):
-        group._register_backend(torch.device(device), _CUSTOM, shell)
+        group._register_backend(device, _CUSTOM, shell)
     group._set_group_name(name)
     group._set_group_desc(description)
     members[group] = member
@@ -63,20 +64,20 @@ def _register(
     return group
 
 
-def _devices(endpoint: Endpoint) -> tuple[str, ...]:
-    return (
-        ("cpu", "cuda")
-        if endpoint.exchange.options.device == "cuda" or torch.cuda.is_initialized()
-        else ("cpu",)
-    )
+def _devices(endpoint: Endpoint) -> tuple[torch.device, ...]:
+    uses_gpus = endpoint.exchange.options.device == "cuda" or torch.cuda.is_initialized()
+    return (_CPU, _CUDA) if uses_gpus else (_CPU,)
 
 
 def _label(endpoint: Endpoint, group: Any, backend: str, store: Any) -> None:
     world = endpoint.owner.torch_world
     world.pg_map[group] = (backend, store)
-    world.pg_backend_config[group] = (
-        backend if ":" in backend else ",".join(f"{d}:{backend}" for d in _devices(endpoint))
-    )
+    world.pg_backend_config[group] = _configuration(backend, _devices(endpoint))
+
+
+@functools.cache
+def _configuration(backend: str, devices: tuple[torch.device, ...]) -> str:
+    return backend if ":" in backend else ",".join(f"{device}:{backend}" for device in devices)
 
 
 def provide_default_group(endpoint: Endpoint) -> None:

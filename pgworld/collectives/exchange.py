@@ -1,4 +1,4 @@
-"""Where ranks' calls meet: matching, sequence numbers and waiting."""
+"""Where ranks' calls meet, and wait for each other."""
 
 import collections
 import os
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NoReturn
 
-from pgworld.collectives import checks, deadlocks, races, recording, streams, transfer, work
+from pgworld.collectives import checks, deadlocks, matching, races, recording, streams, transfer, work
 from pgworld.collectives.backend import Backend
 from pgworld.collectives.call import Call
 from pgworld.collectives.faults import Faults
@@ -27,6 +27,7 @@ _FRONT_END = (
     "contextlib.py",
     os.path.join("collectives", "operators.py"),
 )
+_PEERS = Wait.PEERS
 
 
 class Exchange:
@@ -50,7 +51,7 @@ class Exchange:
         """For each group that is being made, the calls of `new_group` so far, members' or not."""
         self.disputes: list[Call] = []
         """One such list, in which the calls name different members."""
-        self._last_site = Site(None, 0, ())
+        self._last_site, self._last_was_direct = Site(None, 0, ()), True
         self._deferred: list[Round] = []
 
     def perform(self, call: Call) -> None:
@@ -58,28 +59,25 @@ class Exchange:
         strand = self._admit(call)
         call.waiters = (strand,)
         call.busy_before_wait = call.busy_before
-        waiters = self._post(call)
-        # Ranks go on in order after the program's own calls. After a library's, it is not worth a hand-over.
-        if len(waiters) > 1 and call.direct:
-            self.scheduler.take_turns(strand, waiters)
-        elif waiters:
-            self.scheduler.wake(*waiters)
+        if waiters := self._post(call):
+            # Ranks go on in order after the program's own collectives. Otherwise it is not worth a hand-over.
+            if call.direct and len(waiters) > 1 and call.peer is None:
+                self.scheduler.take_turns(strand, waiters)
+            else:
+                self.scheduler.wake(*waiters)
         self._await(call, strand, call.timeout)
 
     def start(self, call: Call, handle: Any) -> None:
         """Issue a call and return at once."""
         strand = self._admit(call)
-        # dist.send and dist.recv wait at once, so the program has no chance to race with them.
-        through = call.site.through
-        if not (call.direct and len(through) > 1 and through[-2].co_name in ("send", "recv")):
-            races.watch(call, handle, self.strict is not None)
+        races.watch(call, handle, self.strict is not None)
         if waiters := self._post(call):
             self.scheduler.wake(*waiters)
             strand.woke_peers = call.direct and not call.point_to_point
 
     def wait(self, call: Call, timeout: float | None = None) -> None:
         if call.done and local.strand is None:
-            _release(call)  # The caller has been handed a result, and waits for it.
+            call.release()  # The caller has been handed a result, and waits for it.
         if not call.settled:
             strand = self._enter(call)
             call.busy_before_wait = perf_counter() - strand.owner.clock_origin
@@ -124,39 +122,25 @@ class Exchange:
             self.scheduler.wake(*call.waiters)
 
     def pending(self) -> list[Call]:
-        calls = [call for round in self._deferred for call in round.calls]
-        for group in self.groups.values():
-            calls += [call for round in group.open_rounds() for call in round.arrived()]
-            calls += [call for member in group.members for call in (*member.sends, *member.receives)]
-        return calls
+        deferred = [call for round in self._deferred for call in round.calls]
+        return deferred + matching.unmatched(self.groups.values())
 
     def recover(self) -> None:
         """After a failed run: cancel what is pending, and make the ranks agree on every count again."""
         cancelled = Error("this operation was cancelled, because the run that started it failed")
         for call in self.pending():
             self.abandon(call, cancelled)
-            _release(call)
+            call.release()
         self._deferred.clear()
         self.claims, self.disputes = {}, []
         self.faults.lost.clear()
         if self.strict:
             self.strict.reset()
-        for group in self.groups.values():
-            group.rounds.clear()
-            group.forming = None
-            issued = max(member.collectives for member in group.members) if group.members else 0
-            for member in group.members:
-                member.collectives, member.coalescing = issued, None
-                member.sends.clear()
-                member.receives.clear()
-        made: dict[Any, int] = {}
-        for endpoint in self.endpoints.values():
-            made |= {key: count for key, count in endpoint.groups_made.items() if count > made.get(key, 0)}
+        matching.start_afresh(self.groups.values(), self.endpoints.values())
         for endpoint in self.endpoints.values():
             for call in endpoint.watches:
-                _release(call)
+                call.release()
             endpoint.watches.clear()
-            endpoint.groups_made = made.copy()
 
     def close(self) -> None:
         """Disconnect, and undo the cycles that would keep everything here alive."""
@@ -181,96 +165,49 @@ class Exchange:
 
     def _admit(self, call: Call) -> Strand:
         call.strand = strand = self._enter(call)
-        site = find_site(sys._getframe(3))
-        if site[0] is self._last_site[0] and site == self._last_site:
-            site = (
-                self._last_site
-            )  # The fewer objects the trace keeps, the less the garbage collector visits.
-        self._last_site = site
-        call.site = (
-            site if site.code or not strand.started_at else strand.started_at._replace(through=site.through)
-        )
-        call.direct = not site.through or site.through[-1].co_filename.endswith(_FRONT_END)
-        if self.scheduler.random is not None and self.scheduler.random.random() < 0.5:
-            self.scheduler.take_turns(strand)
+        scheduler, site = self.scheduler, find_site(sys._getframe(3))
+        # Ranks take turns at one line. The fewer objects the trace keeps, the less the collector visits.
+        if site[0] is not self._last_site[0] or site != self._last_site:
+            self._last_site = site
+            self._last_was_direct = not site.through or site.through[-1].co_filename.endswith(_FRONT_END)
+        call.site, call.direct = self._last_site, self._last_was_direct
+        if site[0] is None and strand.started_at:
+            call.site = strand.started_at._replace(through=site.through)
+        if scheduler.random is not None and scheduler.random.random() < 0.5:
+            scheduler.take_turns(strand)
         if self.faults.planned:
             self.faults.before(call)
-        self.scheduler.progress += 1
+        scheduler.progress += 1
         call.issued_at = now = perf_counter()
-        call.busy_before, call.run = now - strand.owner.clock_origin, self.runs
+        call.busy_before = now - strand.owner.clock_origin
+        call.run = self.runs
         return strand
 
     def _post(self, call: Call) -> Sequence[Strand]:
         """Match the call. If that completes something, returns the strands that were waiting for it."""
-        member = call.member
-        group = member.group
-        if call.op == "new_group":
-            call.round = round = group.forming = group.forming or Round(
-                [None] * len(group.members), len(group.members)
-            )
-        else:
+        if call.op != "new_group":
             self.calls.append(call)
             self.call_count += 1
-            for recorder in member.endpoint.recorders:
+            for recorder in call.member.endpoint.recorders:
                 recorder.append(call)
             if call.op in ("send", "recv"):
                 return self._post_message(call)
-            member.collectives = number = member.collectives + 1
-            call.sequence_number = number - member.counted_from
-            found = group.rounds.get(number)
-            if found is None:
-                found = group.rounds[number] = Round([None] * len(group.members), len(group.members))
-            call.round = round = found
-        round.calls[member.index] = call
-        round.missing -= 1
+        round = matching.join_round(call)
         if self.faults.lost and self.faults.cut_off(call):
             return ()
         if self.strict:
             self.strict.on_collective(call)
-        if round.missing:
-            return ()
-        if round is group.forming:
-            group.forming = None
-        else:
-            del group.rounds[member.collectives]
-        return self._complete(round)
+        return () if round.missing else self._complete(round)
 
     def _post_message(self, call: Call) -> Sequence[Strand]:
-        member = call.member
-        member.messages = call.sequence_number = member.messages + 1
+        call.member.messages = call.sequence_number = call.member.messages + 1
         if self.faults.lost and self.faults.cut_off(call):
             return ()
         if self.strict:
             self.strict.on_message(call)
-        if call.peer is None and len(member.group.members) == 1 < len(member.group.ranks):
-            call.peer = int(member.rank == 0)  # Only ranks that do not really run could send.
-        other = member if call.peer is None else member.group.member_at.get(call.peer)
-        if other is None:  # The peer is one of the ranks that do not really run.
-            call.round = Round([call], 0)
-            return self._complete(call.round)
-        sending = call.op == "send"
-        own_queue, their_queue = (other.sends, other.receives) if sending else (member.receives, member.sends)
-        partner = self._partner(call, their_queue)
-        if partner is None:
-            own_queue.append(call)
-            return ()
-        their_queue.remove(partner)
-        send, receive = (call, partner) if sending else (partner, call)
-        receive.peer = send.member.rank
-        call.round = partner.round = Round([send, receive], 0)
-        return self._complete(call.round)
-
-    def _partner(self, call: Call, queue: list[Call]) -> Call | None:
-        def fits(other: Call) -> bool:
-            send, receive = (call, other) if call.op == "send" else (other, call)
-            # NCCL ignores tags, so `strict` pairs messages in order, and then compares their tags.
-            return receive.peer in (None, send.member.rank) and (send.tag == receive.tag or bool(self.strict))
-
-        candidates = (other for other in queue if not other.done and fits(other))
-        if call.peer is not None or self.scheduler.random is None:
-            return next(candidates, None)
-        oldest = list({other.member: other for other in reversed(list(candidates))}.values())
-        return self.scheduler.random.choice(oldest) if oldest else None
+        # NCCL ignores tags, so `strict` pairs messages in order, and then compares their tags.
+        round = matching.pair_message(call, self.strict is not None, self.scheduler.random)
+        return () if round is None else self._complete(round)
 
     def _complete(self, round: Round) -> Sequence[Strand]:
         if error := checks.inspect(round) or (self.strict and self.strict.on_match(round)):
@@ -292,15 +229,15 @@ class Exchange:
             self.scheduler.wake(*self._move(self._deferred.pop(0)))
 
     def _move(self, round: Round) -> list[Strand]:
-        calls, strand = round.calls, local.strand
+        calls, form, strand = round.calls, round.form, local.strand
         assert strand is not None
         group = calls[0].member.group
-        if on_gpu := calls[0].signature.device.endswith("cuda"):
+        if form.on_gpu:
             streams.drain(calls)
         watched = races.overlapping(calls)
         if watched and (error := races.first_change(watched)):
             self.fail(error)
-        if round.large:
+        if form.large:
             for call in calls:
                 intra_op.widen(call.member.endpoint.owner)
         for call in calls if self.options.trace_data else ():
@@ -312,7 +249,7 @@ class Exchange:
                 if group.communicator is None:
                     group.communicator = self.backend.connect(group.ranks)
                 transfer.move(group.communicator, round)
-                if on_gpu:
+                if form.on_gpu:
                     streams.drain(calls)
         except Exception as error:
             for call in calls:
@@ -320,9 +257,8 @@ class Exchange:
             raise
         finally:
             strand.held -= 1
-            strand.owner.clock_origin += (
-                perf_counter() - began
-            )  # Moving everyone's data is not this rank's work.
+            # Moving everyone's data is not this rank's work.
+            strand.owner.clock_origin += perf_counter() - began
         for watch in watched:
             watch.refresh()
         waiters: list[Strand] = []
@@ -334,9 +270,7 @@ class Exchange:
         return waiters
 
     def _await(self, call: Call, strand: Strand, timeout: float | None) -> None:
-        if not call.done and not self.scheduler.wait_until(
-            strand, call.can_finish, Wait.PEERS, call, timeout
-        ):
+        if not (call.done or self.scheduler.wait_until(strand, call.can_finish, _PEERS, call, timeout)):
             raise deadlocks.timed_out(call, timeout or 0.0)
         if self._deferred:
             self.flush()
@@ -349,16 +283,7 @@ class Exchange:
         if call.member.endpoint.watches and not call.settled:
             for watch in races.completed_by(call):
                 error = watch.call.error is None and watch.change()
-                _release(watch.call)
+                watch.call.release()
                 if error:
                     self.fail(error)
-        _release(call)
-
-
-def _release(call: Call) -> None:
-    """The trace keeps the call, but not its tensors."""
-    call.settled, call.round, call.waiters = True, None, ()
-    call.inputs = call.outputs = _NOTHING
-
-
-_NOTHING: list[Any] = []
+        call.release()

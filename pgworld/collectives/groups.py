@@ -1,6 +1,8 @@
 """Groups as the whole world sees them, and each rank's part in them."""
 
+import collections
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pgworld.collectives.backend import Communicator, StandIn
@@ -11,6 +13,9 @@ from pgworld.scheduler import holding_turn
 if TYPE_CHECKING:
     from pgworld.collectives.exchange import Exchange
     from pgworld.collectives.races import Watch
+
+FORMING = 0
+"""Stands for a sequence number in the round that makes a group."""
 
 
 class Endpoint:
@@ -44,16 +49,29 @@ class Member:
         self.destroyed = False
 
 
+@dataclass(frozen=True, slots=True)
+class Form:
+    """What the checks found of a round. It holds for every round with these signatures."""
+
+    signatures: list[Signature]
+    plain: bool = False
+    """The tensors can go to the backend as they are."""
+    large: bool = False
+    sparse: bool = False
+    on_gpu: bool = False
+
+
+_UNCHECKED = Form([])
+_MOST_FORMS = 8
+
+
 class Round:
     """The calls of one collective in the order of the group, or a send and its receive."""
 
-    __slots__ = ("calls", "large", "missing", "plain")
+    __slots__ = ("calls", "form", "missing")
 
     def __init__(self, calls: list[Any], missing: int) -> None:
-        self.calls, self.missing = calls, missing
-        self.large = False
-        self.plain = False
-        """The tensors can go to the backend as they are."""
+        self.calls, self.missing, self.form = calls, missing, _UNCHECKED
 
     def arrived(self) -> list[Call]:
         return [call for call in self.calls if call is not None]
@@ -72,15 +90,16 @@ class Group:
         ]
         self.member_at = {member.rank: member for member in self.members}
         self.rounds: dict[int, Round] = {}
-        self.forming: Round | None = None
-        self.last_agreed: tuple[Signature, bool, bool] | None = None
+        """By sequence number, those that some member has yet to reach."""
+        self.agreed: collections.deque[Form] = collections.deque(maxlen=_MOST_FORMS)
+        """A training step repeats a few forms, which need be checked only once."""
         self.communicator: Communicator | StandIn | None = None
 
     def member(self, global_rank: int) -> Member:
         return self.member_at[self.rank_of[global_rank]]
 
     def open_rounds(self) -> list[Round]:
-        return [*([self.forming] if self.forming else []), *self.rounds.values()]
+        return [self.rounds[number] for number in sorted(self.rounds)]
 
     def disconnect(self) -> None:
         communicator, self.communicator = self.communicator, None

@@ -36,6 +36,7 @@ def device_finder(operator: Any) -> Callable[[int], str | None]:
     return device_of
 
 
+@functools.cache
 def _torchs_own(name: str) -> Kernel:
     redispatch = find(f"torch:ops.c10d.{name}.default._handle.redispatch_boxed")
     return lambda keys, *arguments: redispatch(keys & _BENEATH, *arguments)
@@ -44,11 +45,12 @@ def _torchs_own(name: str) -> Kernel:
 def _register() -> None:
     _registration.undo()
     if _layers:
-        library = torch.library.Library("c10d", "IMPL")
-        _registration.on_undo(library._destroy)
+        # `torch.library.Library` wraps this in checks that would be a fifth of a small world's start.
+        library = find("torch._C:_dispatch_library")("IMPL", "c10d", "")
+        _registration.on_undo(library.reset)
         for name in _layers[0]:
             kernel = functools.reduce(lambda below, layer: layer[name](below), _layers, _torchs_own(name))
-            library.impl(name, kernel, _KEY.name, with_keyset=True, allow_override=True)
+            library.impl(name, _KEY, kernel, with_keyset=True)
 
 
 def add(patches: Patches, layer: Layer) -> None:

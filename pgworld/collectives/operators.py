@@ -5,8 +5,9 @@ see in a process. Groups that are not pgworld's go on to torch's own kernel.
 """
 
 import functools
+import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,15 +23,16 @@ from pgworld.isolation.compiling import never_compile
 from pgworld.patching import Patches, find
 
 _REDUCE_OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_BLOCKING = [inspect.unwrap(function).__code__ for function in (dist.send, dist.recv)]
 Build = Callable[..., Call]
 
 
 def _reduction(
     op: str, member: Member, device: str, inputs: Any, outputs: Any, boxed: Any, root: Any = None
 ) -> Call:
-    name = _REDUCE_OPS[boxed.op()]
+    name = _REDUCE_OPS[boxed._get_method("op")()]  # `boxed.op` first fails to find an attribute.
     call = Call(op, member, device, inputs, outputs, root, name)
-    if name != "SUM" or device.startswith("sparse"):
+    if name != "SUM" or "sparse" in device:
         _check_reduction(call, name)
         if name == "PREMUL_SUM":
             call.factor = _premul_factor(boxed)
@@ -174,6 +176,13 @@ _BUILDERS: dict[str, Build] = {
 _SINCE_2_16 = {"gather_into_tensor_"}
 
 
+def _is_awaited_at_once() -> bool:
+    """`dist.send` and `dist.recv` call `isend` and `irecv` and then wait, so those calls need no handle."""
+    frame = sys._getframe(2).f_back
+    return frame is not None and frame.f_code in _BLOCKING
+
+
+@functools.lru_cache(maxsize=2 * len(_BUILDERS))
 def _kernel(operator: Any, build: Build, foreign: Kernel) -> Kernel:
     """`foreign` is called for a group that is not pgworld's."""
     names = [argument.name for argument in operator._schema.arguments]
@@ -191,7 +200,8 @@ def _kernel(operator: Any, build: Build, foreign: Kernel) -> Kernel:
                 raise UsageError("this process group has been destroyed")
             return foreign(keys, *arguments)
         call = build(member, device, *arguments)
-        if returns and (len(arguments) <= async_at or arguments[async_at]):
+        asynchronous = returns and (len(arguments) <= async_at or arguments[async_at])
+        if asynchronous and (call.peer is None or not _is_awaited_at_once()):
             boxed = work.start(call, arguments[0])
         else:
             member.endpoint.exchange.perform(call)
@@ -217,17 +227,15 @@ def _kernel_for_fake_tensors(operator: Any, device: str) -> Kernel | None:
     return functools.partial(_kernel(operator, shapes_only, lambda *_: NotImplemented), keys)
 
 
-def each_operator() -> Iterator[tuple[str, Any, Build]]:
-    for name, build in _BUILDERS.items():
-        if name not in _SINCE_2_16 or hasattr(torch.ops.c10d, name):
-            yield name, find(f"torch:ops.c10d.{name}.default"), build
+@functools.cache
+def _operators() -> dict[str, Any]:
+    names = [name for name in _BUILDERS if name not in _SINCE_2_16 or hasattr(torch.ops.c10d, name)]
+    return {name: find(f"torch:ops.c10d.{name}.default") for name in names}
 
 
 def override(patches: Patches, make_kernel: Callable[[Any, Build, Kernel], Kernel]) -> None:
     """Put a kernel over each operator. `make_kernel` is given it, its builder and the kernel beneath."""
-    layer = {
-        name: functools.partial(make_kernel, operator, build) for name, operator, build in each_operator()
-    }
+    layer = {name: functools.partial(make_kernel, op, _BUILDERS[name]) for name, op in _operators().items()}
     layers.add(patches, layer)
 
 

@@ -33,10 +33,12 @@ def move(communicator: Communicator | StandIn, round: Round) -> None:
             for part in range(len(first.inputs)):
                 inputs = [call.inputs[part] for call in calls]
                 outputs = inputs if first.outputs is first.inputs else [call.outputs[part] for call in calls]
-                if first.signature.device.startswith("sparse"):
+                if round.form.sparse:
                     with _below_autograd():  # Adding sparse tensors insists on it.
                         _all_reduce_sparse(communicator, inputs, first.signature.reduce_op)
-                elif round.plain and (communicator.devices is None or _in_place(communicator.devices, calls)):
+                elif round.form.plain and (
+                    not communicator.devices or _in_place(communicator.devices, calls)
+                ):
                     _move_dense(communicator, calls, inputs, outputs)
                 else:
                     _move_through_flat(communicator, calls, inputs, outputs)
@@ -97,7 +99,8 @@ def _viewed(view: Callable[[Tensor], Tensor], inputs: list[Any], outputs: list[A
 
 
 def _carried(communicator: Communicator, entries: list[Any]) -> bool:
-    return communicator.carries(next(each_tensor(entries)).dtype)
+    first = entries[0]
+    return communicator.carries((first[0] if type(first) is list else first).dtype)
 
 
 def _apart(call: Call, input: Any, output: Any) -> Any:
@@ -105,12 +108,13 @@ def _apart(call: Call, input: Any, output: Any) -> Any:
     if input is None or output is None:
         return input
     if type(input) is not list and type(output) is not list:
+        if _storage_of(input) != _storage_of(output):
+            return input
         in_its_place = output.data_ptr() + call.member.rank * input.nbytes == input.data_ptr()
-        shared = _storage_of(input) == _storage_of(output)
-        return (
-            input.clone() if shared and not (in_its_place and call.signature.kind == "all_gather") else input
-        )
-    written = set(map(_storage_of, each_tensor([output])))
+        return input if in_its_place and call.signature.kind == "all_gather" else input.clone()
+    written = set(map(_storage_of, output if type(output) is list else [output]))
+    if written.isdisjoint(map(_storage_of, input if type(input) is list else [input])):
+        return input
     return _each(lambda tensor: tensor.clone() if _storage_of(tensor) in written else tensor, input)
 
 
@@ -123,7 +127,10 @@ def _size(call: Call) -> int:
 
 
 def _roots_blocks(call: Call, entries: list[Any]) -> list[Tensor]:
-    return next((_blocks(entry, _size(call)) for entry in entries if entry is not None), [])
+    for entry in entries:
+        if entry is not None:
+            return _blocks(entry, _size(call))
+    return []
 
 
 def _move_dense(communicator: Communicator, calls: list[Call], inputs: list[Any], outputs: list[Any]) -> None:
@@ -134,7 +141,7 @@ def _move_dense(communicator: Communicator, calls: list[Call], inputs: list[Any]
         inputs = list(map(_apart, calls, inputs, outputs))
     if reduce_op is not None:
         return _reduce(communicator, calls, inputs, outputs, reduce_op)
-    if not _carried(communicator, inputs + outputs):
+    if not _carried(communicator, outputs if kind == "scatter" else inputs):
         inputs, outputs = _viewed(detours.as_bytes, inputs, outputs)
     if kind == "all_gather":
         if any(type(entry) is list for entry in outputs):

@@ -259,6 +259,8 @@ class ThreadHost(Host):
         for strand in [strand for strand in scheduler.strands if not strand.main and runs_users_code(strand)]:
             strand.doomed = True
             scheduler.wake(strand)
+        if all(strand.main for strand in scheduler.strands):
+            self.isolation.stop_swapping()
         scheduler.failure = Unwind()
         Supervisor(scheduler, self).run(lambda: not scheduler.busy)
         if not isinstance(scheduler.failure, Unwind | None):

@@ -1,11 +1,12 @@
 """The global random generators of torch, Python and NumPy."""
 
 import ctypes
+import functools
 import hashlib
 import operator
 import random
 import struct
-from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,23 +23,26 @@ _RANKS_TWISTER = np.random.MT19937(0)
 
 def seed_rank(seed: int, rank: int) -> None:
     """Give this rank its own streams, the same ones on every host."""
+    for slot, state in zip(SLOTS, _seeded_states(seed, rank)):
+        slot.write(state)
+
+
+@functools.lru_cache(maxsize=128)
+def _seeded_states(seed: int, rank: int) -> list[Any]:
     digest = hashlib.blake2b(f"{seed} {rank}".encode(), digest_size=12).digest()
     for_torch, for_python, for_numpy = struct.unpack("3I", digest)
     torch.default_generator.manual_seed(for_torch)
     random.seed(for_python)
     set_bit_generator(_RANKS_TWISTER)
     np.random.seed(for_numpy)
+    return [slot.read() for slot in SLOTS]
 
 
 def _memory_slot(address: int, size: int) -> Slot:
     # Copying the bytes takes 0.1 us, where the libraries' own calls take from 1 us (torch) to 60 us (NumPy).
     view = memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
-    write = partial(operator.setitem, view, slice(None))
-    return Slot(lambda: _buffer(view), write, _buffer, Spread.NOBODY, memory=view)
-
-
-def _buffer(view: memoryview) -> memoryview:
-    return memoryview(bytearray(view))
+    write = functools.partial(operator.setitem, view, slice(None))
+    return Slot(view.tobytes, write, bytes, Spread.NOBODY, is_generator=True)
 
 
 def _python_twister() -> Slot:

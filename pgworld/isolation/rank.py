@@ -1,7 +1,6 @@
 """A rank, as far as what it owns."""
 
 import itertools
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -31,7 +30,6 @@ class RankState(Owner):
         self.intra_op_threads = 1
         self.signal_handlers: dict[int, Any] = {}
         self.exit_functions: list[Callable[[], object]] = []
-        self.parallel_models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.repairs_due: set[str] | None = None
         """After a failed run: the groups whose DDP reducers are to be replaced before the next job."""
         self.compile_settings: dict[int, Any] = {}

@@ -24,7 +24,7 @@ _FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_state"
 def _remember(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
     if state := current_state():
-        state.parallel_models[id(model)] = model
+        state.isolation.parallel_models[state.rank][id(model)] = model
 
 
 def install(patches: Patches) -> None:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from operator import setitem
 from types import ModuleType
 from typing import Any
 
@@ -43,8 +44,8 @@ class Slot:
     spread: Spread = Spread.EVERYONE
     container: Any = None
     """Set when the state is this object's contents."""
-    memory: memoryview | None = None
-    """Set when the state is these bytes, which can be swapped without allocating."""
+    is_generator: bool = False
+    """The state is a random generator's, which work done for all ranks must leave as it was."""
     entry: tuple[dict[Any, Any], Any] | None = None
     """Set when the state is one entry of a dict, which can be read without a call."""
 
@@ -106,9 +107,8 @@ def attribute_slot(holder: Any, name: str, start: Callable[[Any], Any] | None = 
 def entry_slot(holder: Any, name: str, start: Callable[[Any], Any] | None, spread: Spread) -> Slot:
     """For an attribute that is always there."""
     entries = vars(holder)
-    return Slot(
-        partial(entries.get, name), partial(entries.__setitem__, name), start, spread, entry=(entries, name)
-    )
+    read, write = partial(entries.get, name), partial(setitem, entries, name)
+    return Slot(read, write, start, spread, entry=(entries, name))
 
 
 def item_slot(mapping: dict[Any, Any], key: Any, start: Callable[[Any], Any] | None = same) -> Slot:

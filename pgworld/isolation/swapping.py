@@ -1,31 +1,35 @@
 """Keeps each rank's values of the slots, and swaps them in at a hand-over."""
 
+import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
-from operator import call, setitem
+from collections.abc import Iterator
+from operator import call
 from typing import Any
 
 from pgworld.isolation.slots import ABSENT, Slot, Spread, copy_container
 
-_ENTRIES, _COMPARED, _CONTENTS, _PRIVATE, _MEMORY = _BANKS = range(5)
+_ENTRIES, _COMPARED, _CONTENTS, _PRIVATE = _BANKS = range(4)
 _ALL_ABSENT = itertools.repeat(ABSENT)
 _SPREADING = (Spread.EVERYONE, Spread.RANKS)
-_WHOLE = itertools.repeat(slice(None))
 _get = dict.get
+_exhaust = collections.deque[Any](maxlen=0).extend
 Snapshot = dict[Slot, Any]
 
 
 class Values:
-    """One rank's, or the process's, value of every slot. Stale while that party is installed."""
+    """One rank's, or the process's, value of every slot. Stale while that party is installed.
+
+    Parties whose values agree share a bank, so a bank is replaced and never changed.
+    """
 
     def __init__(self) -> None:
-        self.banks: list[list[Any]] = [[] for _ in _BANKS]
+        self.banks: list[list[Any]] = [[]] * len(_BANKS)
 
 
 def _bank_of(slot: Slot) -> int:
     if slot.start:
-        return _PRIVATE if slot.memory is None else _MEMORY
+        return _PRIVATE
     return _ENTRIES if slot.entry else _COMPARED if slot.container is None else _CONTENTS
 
 
@@ -34,39 +38,26 @@ class Swapper:
         self.process = self.installed = Values()
         self.ranks = ranks
         self._slots: list[list[Slot]] = [[] for _ in _BANKS]
-        # Flat lists, so that a hand-over is a few loops in C.
-        self._spreading: list[Slot] = []
-        self._spreading_readers: list[Callable[[], Any]] = []
-        self._dicts: list[dict[Any, Any]] = []
-        self._keys: list[Any] = []
-        self._compared_readers: list[Callable[[], Any]] = []
-        self._containers: list[Any] = []
-        self._memories: list[Any] = []
-        self._private_readers: list[Callable[[], Any]] = []
-        self._private_writers: list[Callable[[Any], object]] = []
+        self._flatten()
 
     def install(self, values: Values) -> None:
         leaving, arriving = self.installed.banks, values.banks
         self.installed = values
-        leaving[_ENTRIES] = entries = list(map(_get, self._dicts, self._keys, _ALL_ABSENT))
-        leaving[_COMPARED] = compared = list(map(call, self._compared_readers))
-        leaving[_PRIVATE] = list(map(call, self._private_readers))
-        if self._containers != leaving[_CONTENTS]:
-            leaving[_CONTENTS] = [container.copy() for container in self._containers]
-        if entries != arriving[_ENTRIES]:
-            self._write_differences(_ENTRIES, entries, arriving[_ENTRIES])
-        if compared != arriving[_COMPARED]:
-            self._write_differences(_COMPARED, compared, arriving[_COMPARED])
-        if leaving[_CONTENTS] != arriving[_CONTENTS]:
-            self._write_differences(_CONTENTS, leaving[_CONTENTS], arriving[_CONTENTS])
-        list(map(call, self._private_writers, arriving[_PRIVATE]))
-        list(map(setitem, leaving[_MEMORY], _WHOLE, self._memories))
-        list(map(setitem, self._memories, _WHOLE, arriving[_MEMORY]))
+        entries = [*map(_get, self._dicts, self._keys, _ALL_ABSENT)]
+        compared = [*map(call, self._compared_readers)]
+        private = [*map(call, self._private_readers)]
+        wanted_entries, wanted_compared, wanted_contents, _ = arriving
+        if entries == wanted_entries and compared == wanted_compared and self._containers == wanted_contents:
+            leaving[:] = wanted_entries, wanted_compared, wanted_contents, private
+        else:
+            leaving[:] = entries, compared, self._copy_contents(leaving[_CONTENTS]), private
+            for slots, present, wanted in zip(self._slots[:_PRIVATE], leaving, arriving):
+                if present != wanted:
+                    _write_differences(slots, present, wanted)
+        _exhaust(map(call, self._private_writers, arriving[_PRIVATE]))
 
-    def _write_differences(self, bank: int, present: list[Any], wanted: list[Any]) -> None:
-        for slot, before, after in zip(self._slots[bank], present, wanted):
-            if before is not after and before != after:
-                slot.write(after)
+    def _copy_contents(self, earlier: list[Any]) -> list[Any]:
+        return earlier if self._containers == earlier else [each.copy() for each in self._containers]
 
     def add(self, *slots: Slot) -> None:
         """Start swapping slots. Their present values count as the process's."""
@@ -74,22 +65,32 @@ class Swapper:
         for slot in slots:
             added[_bank_of(slot)].append(slot)
         for bank, new in enumerate(added):
-            values = [slot.read() for slot in new]
-            self._slots[bank] += new
-            self.process.banks[bank] += values
-            starts = [slot.start for slot in new if slot.start]
-            for rank in self.ranks:
-                own = list(map(call, starts, values)) if starts else values
-                rank.banks[bank] += own
-                if starts and rank is self.installed:
-                    list(map(call, [slot.write for slot in new], own))
+            if new:
+                self._extend(bank, new)
         self._flatten()
+
+    def _extend(self, bank: int, slots: list[Slot]) -> None:
+        self._slots[bank] += slots
+        values, starts = [slot.read() for slot in slots], [slot.start for slot in slots if slot.start]
+        self.process.banks[bank] = self.process.banks[bank] + values
+        for rank in self.ranks:
+            own = [*map(call, starts, values)] if starts else values
+            rank.banks[bank] = rank.banks[bank] + own
+            if starts and rank is self.installed:
+                _exhaust(map(call, [slot.write for slot in slots], own))
 
     def remove(self, slot: Slot) -> None:
         """The process must be installed."""
         bank, index = self._locate(slot)
-        for values in (self._slots, self.process.banks, *(rank.banks for rank in self.ranks)):
-            del values[bank][index]
+        for banks in (self._slots, self.process.banks, *(rank.banks for rank in self.ranks)):
+            banks[bank] = banks[bank][:index] + banks[bank][index + 1 :]
+        self._flatten()
+
+    def clear(self) -> None:
+        """Remove every slot. The process must be installed."""
+        self._slots = [[] for _ in _BANKS]
+        for values in (self.process, *self.ranks):
+            values.banks = [[]] * len(_BANKS)
         self._flatten()
 
     def get(self, slot: Slot, values: Values) -> Any:
@@ -98,7 +99,8 @@ class Swapper:
 
     def put(self, slot: Slot, values: Values, value: Any) -> None:
         bank, index = self._locate(slot)
-        values.banks[bank][index] = value
+        values.banks[bank] = own = values.banks[bank].copy()
+        own[index] = value
         if values is self.installed:
             slot.write(value)
 
@@ -107,10 +109,9 @@ class Swapper:
         return bank, self._slots[bank].index(slot)
 
     def _flatten(self) -> None:
-        entries, compared, contents, private, memory = self._slots
-        self._memories = [slot.memory for slot in memory]
-        everyone = (*entries, *compared, *contents, *private)
-        self._spreading = [slot for slot in everyone if slot.spread in _SPREADING]
+        """Into plain lists, so that a hand-over is a few loops in C."""
+        entries, compared, contents, private = self._slots
+        self._spreading = [slot for slot in itertools.chain(*self._slots) if slot.spread in _SPREADING]
         self._spreading_readers = [slot.read for slot in self._spreading]
         self._dicts = [slot.entry[0] for slot in entries if slot.entry]
         self._keys = [slot.entry[1] for slot in entries if slot.entry]
@@ -142,13 +143,19 @@ class Swapper:
         """For work that one rank does once for the whole process, such as importing a shared module."""
         snapshot = self.snapshot()
         # Only the first rank to import would have drawn from its generators.
-        generators = {slot: slot.read() for slot in self._slots[_MEMORY]}
+        generators = {slot: slot.read() for slot in self._slots[_PRIVATE] if slot.is_generator}
         try:
             yield
         finally:
             self.spread(snapshot)
             for slot, state in generators.items():
                 slot.write(state)
+
+
+def _write_differences(slots: list[Slot], present: list[Any], wanted: list[Any]) -> None:
+    for slot, before, after in zip(slots, present, wanted):
+        if before is not after and before != after:
+            slot.write(after)
 
 
 def _comparable(slot: Slot, value: Any) -> bool:

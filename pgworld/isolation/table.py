@@ -169,7 +169,6 @@ TABLE: list[Declaration] = [
         private(f"accelerate.state:{name}._shared_state", _fresh, Spread.NOBODY, required=False)
         for name in ("PartialState", "AcceleratorState", "GradientState")
     ),
-    private("tqdm.std:tqdm._instances", lambda _: weakref.WeakSet(), Spread.NOBODY),
     setting("lightning_utilities.core.rank_zero:rank_zero_only.rank", required=False),
 ]
 
@@ -205,6 +204,9 @@ ON_USE: dict[str, list[Declaration]] = {
         setting(f"{_AUTO_WRAP}.{name}") for name in ("in_autowrap_context", "kwargs", "wrapper_cls")
     ],
     f"{_ESTIMATOR}.__enter__": [setting(f"{_ESTIMATOR}.fake_mode", required=False)],
+    "tqdm.std:tqdm.__new__": [
+        private("tqdm.std:tqdm._instances", lambda _: weakref.WeakSet(), Spread.NOBODY)
+    ],
     "torch.profiler.profiler:profile.__init__": [
         setting(f"{_STEP_TRACKER}._current_step"),
         contents(f"{_STEP_TRACKER}._step_dict"),

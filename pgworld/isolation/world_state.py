@@ -1,5 +1,7 @@
 """All that the ranks of one world own, and the patches that every world needs."""
 
+import collections
+import weakref
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from types import CodeType
@@ -64,6 +66,10 @@ class Isolation:
         self.keeps_freed_memory = False
         self.sink: Callable[[int, str, str], None] | None = None
         self.at_close: list[Callable[[], None]] = []
+        self.parallel_models: dict[int, weakref.WeakValueDictionary[int, Any]] = collections.defaultdict(
+            weakref.WeakValueDictionary
+        )
+        """By rank and id: those that a failed run may leave in the middle of a step."""
         self.compiled: set[CodeType] = set()
         self.swapper = Swapper([rank.values for rank in self.ranks])
         self.gpus = cuda.gpus_for(options, patches)
@@ -134,7 +140,7 @@ class Isolation:
         if self.gpus:
             self.gpus.drain()
         if rank.repairs_due is not None:
-            repairs.repair(list(rank.parallel_models.values()), rank.repairs_due)
+            repairs.repair(list(self.parallel_models[rank.rank].values()), rank.repairs_due)
             rank.repairs_due = None
         if self.bindings.largest_bytes >= intra_op.LARGE_BYTES:
             intra_op.widen(rank)
@@ -145,10 +151,14 @@ class Isolation:
         for world in worlds:
             world.group_count = count if world.default_pg is not None else 0
             world.pg_coalesce_state.clear()
-        models = (model for rank in self.ranks for model in rank.parallel_models.values())
+        models = (model for own in self.parallel_models.values() for model in own.values())
         broken = repairs.broken_groups(map(repairs.stage_of, models))
         for rank in self.ranks:
             rank.repairs_due = broken | (rank.repairs_due or set())
+
+    def stop_swapping(self) -> None:
+        """None of the ranks' code will run again, and their threads can end without their state."""
+        self.swapper.clear()
 
     def close(self) -> None:
         while self.at_close:

@@ -19,7 +19,10 @@ def _in_one_go(*steps: Callable[[], object]) -> None:
     """No step may run Python code. Even the collector's switch is read here, since ranks swap it."""
     was_on: list[bool] = []
     note = partial(was_on.extend, map(call, [gc.isenabled]))
-    list(map(call, chain((note, gc.disable), steps, compress([gc.enable], was_on))))
+    all_steps: Iterable[Callable[[], object]] = chain(
+        (note, gc.disable), steps, compress([gc.enable], was_on)
+    )
+    list(map(call, all_steps))
 
 
 def innermost_frames(threads: Iterable[int] | None = None) -> dict[int, FrameType]:

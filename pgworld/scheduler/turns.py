@@ -12,7 +12,9 @@ from pgworld.scheduler import traps
 from pgworld.scheduler.cores import Cores
 from pgworld.scheduler.strand import Owner, State, Strand, Wait, local
 
+# Looking a member up in its enum costs as much as a call.
 _RUNNING, _READY, _PARKED = State.RUNNING, State.READY, State.PARKED
+_PEERS, _COURTESY = Wait.PEERS, Wait.COURTESY
 _IDLE_POLL_CPU_SECONDS = 0.001
 _LONG_TURN_SECONDS = 0.002
 
@@ -64,7 +66,7 @@ class Scheduler:
         strand.wait, strand.subject, strand.expired = wait, subject, False
         strand.deadline = None if timeout is None else time.monotonic() + timeout
         # Ranks slow each other down here, so the supervisor judges when a wait for peers has run out.
-        by_clock = timeout is not None and wait is not Wait.PEERS
+        by_clock = timeout is not None and wait is not _PEERS
         strand.held += 1
         try:
             while True:
@@ -73,10 +75,10 @@ class Scheduler:
                         return True
                     if strand.expired or strand.released:
                         return False
-                    if self.failure is not None and wait in (Wait.PEERS, Wait.COURTESY):
+                    if self.failure is not None and wait in (_PEERS, _COURTESY):
                         strand.unwind()
                     strand.state = _PARKED
-                    if wait is Wait.COURTESY:
+                    if wait is _COURTESY:
                         self._courteous.append(strand)
                     elif by_clock:
                         self._sleepers[strand] = strand.deadline or 0.0
@@ -84,6 +86,8 @@ class Scheduler:
                 if by_clock:
                     self._sleep(strand)
                 self._take_turn(strand)
+                if done():
+                    return True
         finally:
             strand.held -= 1
             strand.subject = None
@@ -174,7 +178,7 @@ class Scheduler:
             if self.failure is None:
                 self.failure = error
             for strand in list(self.strands):
-                communicating = strand.state is _PARKED and strand.wait in (Wait.PEERS, Wait.COURTESY)
+                communicating = strand.state is _PARKED and strand.wait in (_PEERS, _COURTESY)
                 blocked = strand.state in (_PARKED, State.AWAY)
                 if communicating or (strand in self.busy and (at_once or blocked)):
                     strand.doomed = True
@@ -243,7 +247,7 @@ class Scheduler:
         ready = self._ready
         while not ready and self._courteous:
             waiter = self._courteous.popleft()
-            if waiter.state is _PARKED and waiter.wait is Wait.COURTESY:
+            if waiter.state is _PARKED and waiter.wait is _COURTESY:
                 waiter.expired, waiter.state = True, _READY
                 ready.append(waiter)
         if self.paused or not ready:

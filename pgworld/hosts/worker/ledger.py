@@ -200,8 +200,8 @@ class Ledger:
         self.entries.pop(call, None)
         if self.options.trace_data and call.outputs:
             call.after = recording.copies_of(call.outputs)
-        call.done = call.settled = True
-        call.inputs = call.outputs = []
+        call.done = True
+        call.release()
 
     def take_trace(self) -> tuple[list[tuple[Any, ...]], int]:
         """The calls since this was last asked, for the trace, and how many there were in all."""

@@ -80,9 +80,7 @@ class Lookout:
 def threads_at_work() -> bool:
     """Whether a thread that a process would wait for at its end can still get anywhere."""
     others = {thread.ident for thread in threading.enumerate() if not thread.daemon} - {threading.get_ident()}
-    return any(
-        not _is_idle(frame, False) for thread, frame in innermost_frames().items() if thread in others
-    )
+    return any(not _is_idle(frame, False) for thread, frame in innermost_frames().items() if thread in others)
 
 
 def _is_pgworlds(frame: FrameType) -> bool:
