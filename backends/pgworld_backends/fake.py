@@ -51,8 +51,7 @@ class FakeStandIn(StandIn):
             if kind in ("all_gather", "gather"):
                 self._gather(output, input, heard)
             elif kind == "all_to_all":
-                for target, own in zip(output, input):
-                    _put(target, own)
+                self._exchange(output, input)
             elif kind == "reduce_scatter" or (kind == "scatter" and rank == source):
                 _put(output, _block(input, rank, self._size))
             elif source in heard:
@@ -61,6 +60,14 @@ class FakeStandIn(StandIn):
                 _put_no_objects(output)
             else:
                 output.fill_(content == "votes")
+
+    def _exchange(self, output: Any, input: Any) -> None:
+        if type(output) is not list and type(input) is not list:
+            return _put(output, input)
+        targets = output if type(output) is list else output.tensor_split(self._size)
+        for rank, target in enumerate(targets):
+            _put(target, _block(input, rank, self._size))
+        return None
 
     def _gather(self, output: Any, own: Tensor, heard: dict[int, Tensor]) -> None:
         if type(output) is list:

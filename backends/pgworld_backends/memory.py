@@ -98,6 +98,13 @@ class MemoryCommunicator(Communicator):
         for targets, sources in zip(outputs, zip(*inputs)):
             _copy(targets, sources)
 
+    def all_to_all_single(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
+        count, first = len(inputs), inputs[0]
+        if not first.is_cpu or first.nbytes * count > _CACHED_BYTES:
+            return super().all_to_all_single(outputs, inputs)
+        pieces = torch.stack(inputs).view(count, count, len(first) // count)
+        return _copy(outputs, pieces.transpose(0, 1).flatten(1).unbind())
+
     def transfer(self, output: Tensor, destination: int, input: Tensor, source: int) -> None:
         output.copy_(input)
 

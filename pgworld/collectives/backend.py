@@ -90,6 +90,11 @@ class Communicator(abc.ABC):
         """`reduce_scatter` from one flat tensor for each rank."""
         self.reduce_scatter(outputs, [list(input.tensor_split(len(outputs))) for input in inputs], op)
 
+    def all_to_all_single(self, outputs: "list[Tensor]", inputs: "list[Tensor]") -> None:
+        """`all_to_all` between flat tensors that are split evenly."""
+        count = len(inputs)
+        self.all_to_all(*([list(whole.tensor_split(count)) for whole in side] for side in (outputs, inputs)))
+
     def barrier(self) -> None:  # noqa: B027
         """Every member has arrived already, so there is nothing that must be done."""
 

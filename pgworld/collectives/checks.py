@@ -6,7 +6,7 @@ from typing import Any
 
 from pgworld.collectives import reports
 from pgworld.collectives.call import Call, Signature, each_tensor
-from pgworld.collectives.groups import Form, Round
+from pgworld.collectives.groups import Agreement, Round
 from pgworld.errors import MismatchError
 from pgworld.isolation.intra_op import LARGE_BYTES
 
@@ -19,24 +19,24 @@ def inspect(round: Round) -> MismatchError | None:
     """Check a round that every member has reached, and note how it can be moved."""
     calls = round.calls
     agreed, signatures = calls[0].member.group.agreed, [call.signature for call in calls]
-    for form in agreed:
-        if form.signatures == signatures:
+    for agreement in agreed:
+        if agreement.signatures == signatures:
             break
     else:
         uniform = signatures.count(signatures[0]) == len(signatures)
         if error := disagreement(calls) or flow_mismatch(calls, uniform):
             return error
-        agreed.appendleft(form := _form_of(signatures, uniform))
-    round.form = form
-    for call, signature in zip(calls, form.signatures):
+        agreed.appendleft(agreement := _agreement_on(signatures, uniform))
+    round.agreement = agreement
+    for call, signature in zip(calls, agreement.signatures):
         call.signature = signature  # The trace keeps the calls, and need not keep every copy of this.
-    return _shared_memory(calls) if signature.inputs and not form.sparse else None
+    return _shared_memory(calls) if signature.inputs and not agreement.sparse else None
 
 
-def _form_of(signatures: list[Signature], uniform: bool) -> Form:
+def _agreement_on(signatures: list[Signature], uniform: bool) -> Agreement:
     first = signatures[0]
     specs = [spec for each in ([first] if uniform else signatures) for spec in _specs(each)]
-    return Form(
+    return Agreement(
         [first] * len(signatures) if uniform else signatures,
         plain=_is_plain(first, specs),
         large=any(shape.numel() * dtype.itemsize >= LARGE_BYTES for dtype, shape, _ in specs),
@@ -73,10 +73,9 @@ def _block(spec: Any) -> Block:
     return spec[0], spec[1].numel()
 
 
-def _blocks(spec: Any, count: int) -> list[Block]:
-    if type(spec) is list:
-        return [_block(piece) for piece in spec]
-    return [(spec[0], spec[1].numel() / count)] * count
+def _block_for(spec: Any, rank: int, count: int) -> Block:
+    """Of a list with a tensor for each of `count` ranks, or of one tensor that is split evenly among them."""
+    return _block(spec[rank]) if type(spec) is list else (spec[0], spec[1].numel() / count)
 
 
 def _flows(calls: list[Call], part: int, uniform: bool) -> Iterator[tuple[Call, Block, Call, Block]]:
@@ -88,13 +87,11 @@ def _flows(calls: list[Call], part: int, uniform: bool) -> Iterator[tuple[Call, 
     some = calls[:1] if uniform else calls
     at_root = [call for call in calls if call.member.rank == root]
     if kind in ("all_gather", "gather"):
-        for receiver in some if root is None else at_root:
-            expected = _blocks(received[receiver], count)
-            yield from ((call, _block(sent[call]), receiver, expected[call.member.rank]) for call in calls)
+        for receiver, call in itertools.product(some if root is None else at_root, calls):
+            yield call, _block(sent[call]), receiver, _block_for(received[receiver], call.member.rank, count)
     elif kind in ("reduce_scatter", "scatter"):
-        for sender in some if root is None else at_root:
-            offered = _blocks(sent[sender], count)
-            yield from ((sender, offered[call.member.rank], call, _block(received[call])) for call in calls)
+        for sender, call in itertools.product(some if root is None else at_root, calls):
+            yield sender, _block_for(sent[sender], call.member.rank, count), call, _block(received[call])
     elif kind == "all_to_all":
         pairs = (
             [*itertools.product(some, calls), *itertools.product(calls, some)]
@@ -102,8 +99,8 @@ def _flows(calls: list[Call], part: int, uniform: bool) -> Iterator[tuple[Call, 
             else itertools.product(calls, calls)
         )
         for sender, receiver in pairs:
-            offer, expectation = sent[sender][receiver.member.rank], received[receiver][sender.member.rank]
-            yield sender, _block(offer), receiver, _block(expectation)
+            offer = _block_for(sent[sender], receiver.member.rank, count)
+            yield sender, offer, receiver, _block_for(received[receiver], sender.member.rank, count)
     else:
         yield from ((first, _block(sent[first]), call, _block(received[call])) for call in calls)
 

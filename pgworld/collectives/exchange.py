@@ -229,15 +229,15 @@ class Exchange:
             self.scheduler.wake(*self._move(self._deferred.pop(0)))
 
     def _move(self, round: Round) -> list[Strand]:
-        calls, form, strand = round.calls, round.form, local.strand
+        calls, agreement, strand = round.calls, round.agreement, local.strand
         assert strand is not None
         group = calls[0].member.group
-        if form.on_gpu:
+        if agreement.on_gpu:
             streams.drain(calls)
         watched = races.overlapping(calls)
         if watched and (error := races.first_change(watched)):
             self.fail(error)
-        if form.large:
+        if agreement.large:
             for call in calls:
                 intra_op.widen(call.member.endpoint.owner)
         for call in calls if self.options.trace_data else ():
@@ -249,7 +249,7 @@ class Exchange:
                 if group.communicator is None:
                     group.communicator = self.backend.connect(group.ranks)
                 transfer.move(group.communicator, round)
-                if form.on_gpu:
+                if agreement.on_gpu:
                     streams.drain(calls)
         except Exception as error:
             for call in calls:

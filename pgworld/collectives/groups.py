@@ -50,7 +50,7 @@ class Member:
 
 
 @dataclass(frozen=True, slots=True)
-class Form:
+class Agreement:
     """What the checks found of a round. It holds for every round with these signatures."""
 
     signatures: list[Signature]
@@ -61,17 +61,17 @@ class Form:
     on_gpu: bool = False
 
 
-_UNCHECKED = Form([])
-_MOST_FORMS = 8
+_UNCHECKED = Agreement([])
+_MOST_AGREEMENTS = 8
 
 
 class Round:
     """The calls of one collective in the order of the group, or a send and its receive."""
 
-    __slots__ = ("calls", "form", "missing")
+    __slots__ = ("agreement", "calls", "missing")
 
     def __init__(self, calls: list[Any], missing: int) -> None:
-        self.calls, self.missing, self.form = calls, missing, _UNCHECKED
+        self.calls, self.missing, self.agreement = calls, missing, _UNCHECKED
 
     def arrived(self) -> list[Call]:
         return [call for call in self.calls if call is not None]
@@ -91,8 +91,8 @@ class Group:
         self.member_at = {member.rank: member for member in self.members}
         self.rounds: dict[int, Round] = {}
         """By sequence number, those that some member has yet to reach."""
-        self.agreed: collections.deque[Form] = collections.deque(maxlen=_MOST_FORMS)
-        """A training step repeats a few forms, which need be checked only once."""
+        self.agreed: collections.deque[Agreement] = collections.deque(maxlen=_MOST_AGREEMENTS)
+        """A training step repeats a few kinds of round, and each need be checked only once."""
         self.communicator: Communicator | StandIn | None = None
 
     def member(self, global_rank: int) -> Member:

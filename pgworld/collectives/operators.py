@@ -91,6 +91,7 @@ def _roots_list(member: Member, root: int, lists: list[list[Tensor]], what: str)
 
 
 def _split(member: Member, tensor: Tensor, sizes: list[int], what: str) -> list[Any]:
+    """Even pieces stay one tensor: with many ranks, their views would be most of the work."""
     count, rows = len(member.group.ranks), len(tensor)
     if not sizes and rows % count:
         raise UsageError(
@@ -100,8 +101,10 @@ def _split(member: Member, tensor: Tensor, sizes: list[int], what: str) -> list[
         raise UsageError(
             f"{what}_split_sizes {sizes} must be {count} sizes that add up to the {what}'s {rows} rows"
         )
+    if len(set(sizes)) <= 1:
+        return [tensor]
     with work.unseen():
-        return [list(tensor.split_with_sizes(sizes or [rows // count] * count))]
+        return [list(tensor.split_with_sizes(sizes))]
 
 
 def _message(op: str, member: Member, device: str, tensors: list[Tensor], peer: int | None, tag: int) -> Call:

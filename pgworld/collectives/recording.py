@@ -23,19 +23,32 @@ def to_record(call: Call) -> Record:
     sent = [] if call.op == "recv" else list(each_tensor(inputs))
     received = [] if call.op == "send" else list(each_tensor(outputs))
     dtype, shape, _ = next(iter(sent or received), (None, None, None))
+    sizes = [_sizes(sent), _sizes(received)]
     if call.op == "all_to_all_single" and shape is not None:
-        shape = (sum(piece[0] for _, piece, _ in sent), *shape[1:])
+        shape, count = (sum(piece[0] for _, piece, _ in sent), *shape[1:]), len(group.ranks)
+        sizes = [side if len(side) == count else (side[0] // count,) * count for side in sizes]
     record = Record(
-        *(call.rank, call.op, group.name, group.ranks, call.sequence_number),
-        *(
-            shape and tuple(shape),
-            dtype and str(dtype).removeprefix("torch."),
-            _sizes(sent),
-            _sizes(received),
-        ),
-        *(reduce_op, _global(group.ranks, root), _global(group.ranks, call.peer), call.tag),
-        *(call.site.file, call.site.line or None, call.run),
-        *(call.busy_before, call.busy_before_wait, call.issued_at, call.before, call.after),
+        rank=call.rank,
+        op=call.op,
+        group=group.name,
+        members=group.ranks,
+        sequence_number=call.sequence_number,
+        shape=None if shape is None else tuple(shape),
+        dtype=None if dtype is None else str(dtype).removeprefix("torch."),
+        input_bytes=sizes[0],
+        output_bytes=sizes[1],
+        reduce_op=reduce_op,
+        root=_global(group.ranks, root),
+        peer=_global(group.ranks, call.peer),
+        tag=call.tag,
+        file=call.site.file,
+        line=call.site.line or None,
+        run=call.run,
+        busy_before=call.busy_before,
+        busy_before_wait=call.busy_before_wait,
+        issued_at=call.issued_at,
+        before=call.before,
+        after=call.after,
     )
     if call.settled:
         call.record = record

@@ -33,10 +33,10 @@ def move(communicator: Communicator | StandIn, round: Round) -> None:
             for part in range(len(first.inputs)):
                 inputs = [call.inputs[part] for call in calls]
                 outputs = inputs if first.outputs is first.inputs else [call.outputs[part] for call in calls]
-                if round.form.sparse:
+                if round.agreement.sparse:
                     with _below_autograd():  # Adding sparse tensors insists on it.
                         _all_reduce_sparse(communicator, inputs, first.signature.reduce_op)
-                elif round.form.plain and (
+                elif round.agreement.plain and (
                     not communicator.devices or _in_place(communicator.devices, calls)
                 ):
                     _move_dense(communicator, calls, inputs, outputs)
@@ -126,6 +126,10 @@ def _size(call: Call) -> int:
     return len(call.member.group.ranks)
 
 
+def _rows(entries: list[Any], call: Call) -> list[list[Tensor]]:
+    return [_blocks(entry, _size(call)) for entry in entries]
+
+
 def _roots_blocks(call: Call, entries: list[Any]) -> list[Tensor]:
     for entry in entries:
         if entry is not None:
@@ -144,8 +148,8 @@ def _move_dense(communicator: Communicator, calls: list[Call], inputs: list[Any]
     if not _carried(communicator, outputs if kind == "scatter" else inputs):
         inputs, outputs = _viewed(detours.as_bytes, inputs, outputs)
     if kind == "all_gather":
-        if any(type(entry) is list for entry in outputs):
-            communicator.all_gather([_blocks(entry, _size(first)) for entry in outputs], inputs)
+        if list in map(type, outputs):
+            communicator.all_gather(_rows(outputs, first), inputs)
         else:
             communicator.all_gather_single(outputs, inputs)
     elif kind == "broadcast":
@@ -155,7 +159,10 @@ def _move_dense(communicator: Communicator, calls: list[Call], inputs: list[Any]
     elif kind == "scatter":
         communicator.scatter(outputs, _roots_blocks(first, inputs), root)
     elif kind == "all_to_all":
-        communicator.all_to_all(outputs, inputs)
+        if list in map(type, inputs + outputs):
+            communicator.all_to_all(_rows(outputs, first), _rows(inputs, first))
+        else:
+            communicator.all_to_all_single(outputs, inputs)
     else:
         deliver(communicator, outputs[1], calls[1].member.rank, inputs[0], first.member.rank)
     return None
@@ -197,8 +204,8 @@ def _reduce_natively(
         communicator.all_reduce(inputs, op)
     elif kind == "reduce":
         communicator.reduce(inputs, op, root)
-    elif any(type(entry) is list for entry in inputs):
-        communicator.reduce_scatter(outputs, [_blocks(entry, _size(call)) for entry in inputs], op)
+    elif list in map(type, inputs):
+        communicator.reduce_scatter(outputs, _rows(inputs, call), op)
     else:
         communicator.reduce_scatter_single(outputs, inputs, op)
 

@@ -150,7 +150,7 @@ def _pieces(sizes: Sequence[int], tensors: Any, count: int, listed: bool) -> lis
     each = wire.blocks(sizes, count) if listed else [sum(sizes) / count] * count
     if arrays is None:
         return [(size, None) for size in each]
-    if not listed:
+    if not listed or len(arrays) < count:
         shapes = (
             (count, -1, *array.shape[1:]) if len(array) % count == 0 else (count, -1) for array in arrays
         )

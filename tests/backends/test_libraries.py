@@ -33,7 +33,8 @@ GLOO_CALLS = {
     "send_recv": "recv",
 }
 UCC_KINDS = (
-    "ALLREDUCE REDUCE BCAST ALLGATHER ALLGATHER REDUCE_SCATTER GATHERV SCATTERV ALLTOALLV BARRIER BCAST"
+    "ALLREDUCE REDUCE BCAST ALLGATHER ALLGATHER REDUCE_SCATTER GATHERV SCATTERV "
+    "ALLTOALL/ALLTOALLV BARRIER BCAST"
 )
 
 
@@ -86,7 +87,7 @@ def test_ucc_does_the_work(monkeypatch):
         for name, kind in zip(GLOO_CALLS, UCC_KINDS.split(), strict=True):
             kinds.clear()
             forms = check_collective(world, name)
-            assert kinds[kind] >= 2 * forms, name
+            assert sum(kinds[each] for each in kind.split("/")) >= 2 * forms, name
 
 
 @pytest.mark.parametrize("backend", LIBRARIES)

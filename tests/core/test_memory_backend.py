@@ -217,3 +217,24 @@ def test_the_caller_can_use_results_that_no_rank_waited_for():
     gc.collect()
     for pending, work in results:
         assert work.wait() and (pending + 1).item() == 3 and work.result()[0].item() == 2
+
+
+@pytest.mark.parametrize("backend", ["memory", "gloo"])
+@pytest.mark.parametrize(
+    "rows", [[[2, 2, 2]] * 3, [[2, 2, 2], [2, 1, 0], [2, 3, 1]], [[0, 0, 0], [0, 1, 2], [0, 0, 0]]], ids=str
+)
+def test_all_to_all_where_all_or_only_some_ranks_split_evenly(backend, rows):
+    def piece(source, destination):
+        return torch.full((rows[source][destination], 2), 10.0 * source + destination)
+
+    def exchange():
+        me = dist.get_rank()
+        expected = [piece(source, me) for source in range(3)]
+        output, own = torch.empty_like(torch.cat(expected)), torch.cat([piece(me, to) for to in range(3)])
+        dist.all_to_all_single(output, own, list(map(len, expected)), rows[me])
+        return torch.equal(output, torch.cat(expected))
+
+    with pgworld.World(3, backend=backend) as world:
+        assert world.run(exchange) == [True] * 3
+    assert [record.input_bytes for record in world.trace] == [tuple(8 * n for n in row) for row in rows]
+    assert [record.output_bytes for record in world.trace] == [tuple(8 * n for n in c) for c in zip(*rows)]

@@ -102,6 +102,9 @@ class UccCommunicator(ProcessCommunicator):
         with unpacking(outputs) as buffers:
             self._run(post, inputs, outputs, buffers)
 
+    def all_to_all_single(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
+        self._run(lambda team, sent, received: team.post(Kind.ALLTOALL, sent, received), inputs, outputs)
+
     def barrier(self) -> None:
         self._run(lambda team: team.post(Kind.BARRIER))
 

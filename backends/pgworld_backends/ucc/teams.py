@@ -41,6 +41,7 @@ Buffer: TypeAlias = Tensor | tuple[Tensor, list[int]] | None
 class Kind(enum.IntEnum):
     ALLGATHER = 1 << 0
     ALLREDUCE = 1 << 2
+    ALLTOALL = 1 << 3
     ALLTOALLV = 1 << 4
     BARRIER = 1 << 5
     BCAST = 1 << 6
