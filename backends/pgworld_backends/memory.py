@@ -1,5 +1,7 @@
 """Moves bytes by copying between the ranks' tensors. Reductions go in rank order, so results repeat."""
 
+import ctypes
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -99,11 +101,16 @@ class MemoryCommunicator(Communicator):
             _copy(targets, sources)
 
     def all_to_all_single(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
-        count, first = len(inputs), inputs[0]
-        if not first.is_cpu or first.nbytes * count > _CACHED_BYTES:
+        whole = inputs[0].nbytes
+        piece = whole // len(inputs)
+        if not inputs[0].is_cpu or not 0 < piece < _LEAST_BLOCK_BYTES:
             return super().all_to_all_single(outputs, inputs)
-        pieces = torch.stack(inputs).view(count, count, len(first) // count)
-        return _copy(outputs, pieces.transpose(0, 1).flatten(1).unbind())
+        # There is a piece for each pair of ranks, and making views of small ones costs more than the copies.
+        targets = [output.data_ptr() for output in outputs]
+        for offset, input in zip(range(0, whole, piece), inputs):
+            for source, target in zip(itertools.count(input.data_ptr(), piece), targets):
+                ctypes.memmove(target + offset, source, piece)
+        return None
 
     def transfer(self, output: Tensor, destination: int, input: Tensor, source: int) -> None:
         output.copy_(input)
