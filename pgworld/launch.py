@@ -5,6 +5,7 @@ from types import EllipsisType
 from typing import Any, TypeVar
 
 from pgworld.errors import UnsupportedError
+from pgworld.failures import exiting_as_a_process
 from pgworld.per_rank import PerRank
 from pgworld.world import World
 
@@ -39,9 +40,6 @@ def spawn(
 def _call_with_rank(function: Callable[..., T], *args: Any) -> T | None:
     import torch.distributed as dist
 
-    try:
+    with exiting_as_a_process():
         return function(dist.get_rank(), *args)
-    except SystemExit as exit:
-        if exit.code:
-            raise
-        return None
+    return None

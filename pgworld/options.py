@@ -52,7 +52,7 @@ class Options:
                 raise UsageError(
                     f"unknown option {name!r}; the options are {', '.join(OPTION_NAMES)}.{guess}"
                 )
-        world_size = _size_on(_host(given.get("host") or "threads", 0), world_size)
+        world_size = _size_on(read_host(given.get("host")), world_size)
         if not _is_integer(world_size) or world_size < 1:
             raise UsageError(
                 f"the world size must be an integer from 1 to {MOST_RUNNING_RANKS:,}, not {world_size!r}"
@@ -83,12 +83,11 @@ class Options:
     @property
     def backend_name(self) -> str:
         if self.backend is None:
-            return "memory" if self.host == "threads" else "nccl" if self.device == "cuda" else "gloo"
-        return (
-            self.backend
-            if isinstance(self.backend, str)
-            else self.backend.__name__.lower().removesuffix("backend")
-        )
+            between_processes = "nccl" if self.device == "cuda" else "gloo"
+            return "memory" if self.host == "threads" else between_processes
+        if isinstance(self.backend, str):
+            return self.backend
+        return self.backend.__name__.lower().removesuffix("backend")
 
 
 def _too_many(count: int) -> UsageError:
@@ -119,10 +118,10 @@ def _choice(name: str, value: Any, choices: Sequence[str]) -> str:
     return word
 
 
-def _host(value: Any, size: int) -> Any:
+def read_host(value: Any) -> Any:
     if isinstance(value, getattr(sys.modules.get("ipyparallel"), "Client", ())):
         return value
-    if (word := str(value).strip().lower()) not in HOSTS:
+    if (word := str(value or "threads").strip().lower()) not in HOSTS:
         raise UsageError(
             f"unknown host {value!r}; the hosts are {', '.join(HOSTS)}, or an ipyparallel Client"
         )
@@ -171,13 +170,9 @@ def _ranks(value: Any, size: int) -> tuple[int, ...]:
 
 
 def _private_modules(value: Any, size: int) -> tuple[str, ...]:
-    names = tuple(
-        value.replace(",", " ").split()
-        if isinstance(value, str)
-        else value
-        if isinstance(value, Iterable)
-        else [value]
-    )
+    if isinstance(value, str):
+        value = value.replace(",", " ").split()
+    names = tuple(value) if isinstance(value, Iterable) else (value,)
     for name in names:
         if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
             raise UsageError(f"private_modules takes the names that packages are imported by, not {name!r}")
@@ -210,7 +205,7 @@ def _rank_world(value: Any, size: int) -> Any:
 
 _READERS: dict[str, Callable[[Any, int], Any]] = {
     "backend": _backend,
-    "host": _host,
+    "host": lambda value, size: read_host(value),
     "device": lambda value, size: _choice("device", value, DEVICES),
     "seed": _integer("seed"),
     "schedule": _integer("schedule"),

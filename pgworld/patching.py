@@ -58,8 +58,12 @@ class Patches:
 
         def undo() -> None:
             # If someone has patched over us, theirs stays. Ours passes through outside a rank.
-            if getattr(holder, "__dict__", {}).get(name, value) is value:
-                delattr(holder, name) if before is _ABSENT else setattr(holder, name, before)
+            if getattr(holder, "__dict__", {}).get(name, value) is not value:
+                return
+            if before is _ABSENT:
+                delattr(holder, name)
+            else:
+                setattr(holder, name, before)
 
         self.on_undo(undo)
 
@@ -82,8 +86,13 @@ class Patches:
 
     def once_imported(self, module: str, action: Callable[[], None]) -> None:
         """Run `action` when `module` is there. Importing it ourselves could take seconds."""
-        self._waiting.append((module, action))
-        self.catch_up()
+        if is_imported(module):
+            action()
+        else:
+            self._waiting.append((module, action))
+
+    def wrap_once_imported(self, path: str, replacement: Callable[..., Any]) -> None:
+        self.once_imported(path.partition(":")[0], functools.partial(self.wrap, path, replacement))
 
     def catch_up(self) -> None:
         for entry in [entry for entry in self._waiting if is_imported(entry[0])]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pgworld.patching import Patches, is_imported
+from pgworld.source import ipython_shell
 
 _METHODS = {
     "text/html": "_repr_html_",
@@ -105,7 +106,7 @@ def _content(method: Any, **arguments: Any) -> Any:
 
 def _registered(kind: str, value: Any) -> Callable[[], Any] | None:
     """IPython draws some types, such as matplotlib's figures, by functions that were registered with it."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    shell = ipython_shell()
     with contextlib.suppress(KeyError):
         if shell:
             draw = shell.display_formatter.formatters[kind].lookup(value)

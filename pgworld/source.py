@@ -7,8 +7,8 @@ import linecache
 import os
 import sys
 import traceback
-from types import CodeType, FrameType, TracebackType
-from typing import NamedTuple
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 
 class Origin(enum.IntEnum):
@@ -43,6 +43,11 @@ def origin_of(filename: str) -> Origin:
     return Origin.USER
 
 
+def ipython_shell() -> Any:
+    """The one that is running, or None. This never imports IPython."""
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+
+
 class Site(NamedTuple):
     """A place in the user's code, and the library calls that led from it to here, innermost first."""
 
@@ -59,7 +64,7 @@ class Site(NamedTuple):
         """`train.py:31`, or `Cell In[3]:2` in IPython."""
         if self.file is None:
             return ""
-        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+        shell = ipython_shell()
         cell = shell and getattr(shell.compile, "format_code_name", lambda _: None)(self.file)
         return f"{' '.join(cell) if cell else os.path.basename(self.file)}:{self.line}"
 
@@ -102,15 +107,3 @@ def format_stack(frame: FrameType | None, most: int = 8) -> str:
     ]
     kept = [entry for entry in frames[:-most] if origin_of(entry.filename) == Origin.USER][-most:]
     return "".join(traceback.format_list(kept + frames[-most:]))
-
-
-def without_own_frames(entry: TracebackType | None) -> TracebackType | None:
-    """A copy of a traceback that leaves out pgworld's frames."""
-    entries = []
-    while entry is not None:
-        if origin_of(entry.tb_frame.f_code.co_filename) != Origin.PGWORLD:
-            entries.append(entry)
-        entry = entry.tb_next
-    for kept in reversed(entries):
-        entry = TracebackType(entry, kept.tb_frame, kept.tb_lasti, kept.tb_lineno)
-    return entry

@@ -13,6 +13,7 @@ from types import CodeType, EllipsisType
 from typing import Any, Self, TypeVar
 
 from pgworld.errors import UsageError
+from pgworld.failures import RanksNote, ScheduleNote, linked, summary, without_own_frames
 from pgworld.faults import Fault
 from pgworld.hosts import start_host
 from pgworld.hosts.base import Host, Job, Outcome, Sink
@@ -20,7 +21,6 @@ from pgworld.options import Options, read_faults
 from pgworld.per_rank import PerRank
 from pgworld.rank_sets import check_ranks, format_ranks, group_ranks, parse_ranks
 from pgworld.scheduler import current
-from pgworld.source import without_own_frames
 from pgworld.trace import Trace
 
 T = TypeVar("T")
@@ -176,32 +176,22 @@ class World:
         return PerRank((outcome.results[rank] for rank in job.ranks), job.ranks, self.options.real_values)
 
     def _annotate(self, outcome: Outcome, error: BaseException) -> BaseException:
-        for failure in (
-            []
-            if os.environ.get("PGWORLD_FULL_TRACEBACKS")
-            else {id(failure): failure for failure in (error, *outcome.failures.values())}.values()
-        ):
-            failure.__traceback__ = without_own_frames(failure.__traceback__)
+        if not os.environ.get("PGWORLD_FULL_TRACEBACKS"):
+            for failure in (error, *outcome.failures.values()):
+                failure.__traceback__ = linked(without_own_frames(failure))
         first = next((rank for rank, failure in outcome.failures.items() if failure is error), None)
         self.failed_rank = outcome.shown_rank if first is None else first
-        notes = [] if first is None else [f"raised on rank {first}"]
-        others = [(rank, _summary(failure)) for rank, failure in self.failures.items() if rank != first]
-        for ranks, summary in group_ranks(others)[:_MOST_NOTES]:
-            notes.append(
-                f"{format_ranks(ranks)} raised " + ("the same" if summary == _summary(error) else summary)
+        if first is not None:
+            error.add_note(RanksNote(f"raised on rank {first}"))
+        others = [(rank, summary(failure)) for rank, failure in self.failures.items() if rank != first]
+        for ranks, text in group_ranks(others)[:_MOST_NOTES]:
+            what = "the same" if text == summary(error) else text
+            error.add_note(RanksNote(f"{format_ranks(ranks)} raised {what}"))
+        if (seed := self.options.schedule) is not None and isinstance(error, Exception):
+            error.add_note(
+                ScheduleNote(f"under schedule={seed}; pass that again to repeat this interleaving")
             )
-        if self.options.schedule is not None and isinstance(error, Exception):
-            notes.append(
-                f"under schedule={self.options.schedule}; pass that again to repeat this interleaving"
-            )
-        for note in notes:
-            error.add_note(note)
         return error
-
-
-def _summary(error: BaseException) -> str:
-    text = str(error).strip().partition("\n")[0][:200]
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def _refuse_inside_rank(action: str) -> None:

@@ -14,4 +14,7 @@ def native_variables(variables: dict[str, str]) -> Iterator[None]:
         yield
     finally:
         for name in variables:
-            os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
+            if name in os.environ:
+                os.putenv(name, os.environ[name])
+            else:
+                os.unsetenv(name)

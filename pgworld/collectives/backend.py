@@ -199,3 +199,7 @@ def load_backend(name: str) -> type[Backend]:
     if name not in _entry_points():
         raise UsageError(f"unknown backend {name!r}; the backends are {', '.join(backend_names())}")
     return _entry_points()[name].load()
+
+
+def backend_class(options: "Options") -> type[Backend]:
+    return options.backend if isinstance(options.backend, type) else load_backend(options.backend_name)

@@ -47,19 +47,13 @@ def _register(
     group._set_default_backend(_CUSTOM)
     for device in _devices(endpoint):
         group._register_backend(device, _CUSTOM, shell)
-    group._set_group_name(name)
     group._set_group_desc(description)
     members[group] = member
     endpoint.process_groups.append((group, shell))
     member.destroyed = False
 
-    world = endpoint.owner.torch_world
     _label(endpoint, group, backend, store)
-    world.pg_names[group] = name
-    world.pg_group_ranks[group] = member.group.rank_of
-    world.pg_to_tag[group] = f"user:{tag}" if tag else f"ptd:{name}"
-    for key in [world.pg_to_tag[group]] if tag else ["", world.pg_to_tag[group]]:
-        world.tags_to_pg.setdefault(key, []).append(group)
+    torch_world.enter_group(endpoint.owner.torch_world, group, name, member.group.rank_of, tag)
     endpoint.owner.on_each_thread(torch_world.fill_registry)
     return group
 
@@ -117,22 +111,27 @@ def named_arguments(
 _signature = functools.lru_cache(maxsize=8)(inspect.signature)
 
 
+def check_identity(given: dict[str, Any], rank: int, size: int) -> None:
+    """`given` holds the arguments of `init_process_group`."""
+    if given.get("world_size") not in (None, -1, size):
+        raise UsageError(
+            f"init_process_group was given world_size={given['world_size']!r}, but this world has "
+            f"{size} ranks. Leave it out, or start a world of that size."
+        )
+    if given.get("rank") not in (None, -1, rank):
+        raise UsageError(
+            f"init_process_group was given rank={given['rank']!r}, which is not the caller's rank. "
+            "Leave it out, or pass int(os.environ['RANK'])."
+        )
+
+
 def _init_process_group(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     state = current_state()
     if state is None:
         return original(*args, **kwargs)
     endpoint, world, given = state.endpoint, state.torch_world, named_arguments(original, args, kwargs)
     options = endpoint.exchange.options
-    if given.get("world_size") not in (None, -1, options.world_size):
-        raise UsageError(
-            f"init_process_group was given world_size={given['world_size']!r}, but this world has "
-            f"{options.world_size} ranks. Leave it out, or start a world of that size."
-        )
-    if given.get("rank") not in (None, -1, state.rank):
-        raise UsageError(
-            f"init_process_group was given rank={given['rank']!r}, which is not the caller's rank. "
-            "Leave it out, or pass int(os.environ['RANK'])."
-        )
+    check_identity(given, state.rank, options.world_size)
     if world.default_pg is not None and endpoint.initialised_itself:
         raise ValueError("trying to initialize the default process group twice!")
     backend = dist.Backend(given.get("backend") or options.backend_name)

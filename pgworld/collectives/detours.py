@@ -34,8 +34,10 @@ def _widened(dtype: torch.dtype, op: str) -> Detour:
         return Detour(torch.int64, op, lambda t: t.view(torch.int64) ^ flip, lambda t: (t ^ flip).view(dtype))
     if dtype.is_complex:
         wide = torch.complex128 if dtype is torch.complex128 else torch.complex64
+    elif dtype.is_floating_point:
+        wide = torch.float64 if dtype is torch.float64 else torch.float32
     else:
-        wide = torch.int64 if not dtype.is_floating_point else dtype if dtype.itemsize == 8 else torch.float32
+        wide = torch.int64
     return Detour(wide, op, lambda tensor: tensor.to(wide, copy=True))
 
 

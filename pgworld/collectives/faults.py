@@ -38,7 +38,10 @@ class Faults:
             self.planned[fault] -= 1
             if not self.planned[fault]:
                 del self.planned[fault]
-                time.sleep(fault.seconds) if isinstance(fault, Delay) else self._lose(call)
+                if isinstance(fault, Delay):
+                    time.sleep(fault.seconds)
+                else:
+                    self._lose(call)
 
     def _lose(self, call: Call) -> None:
         self.lost.add(call.rank)
@@ -50,15 +53,10 @@ class Faults:
     def cut_off(self, call: Call) -> bool:
         """Fail the call if it needs a rank that is lost."""
         ranks = set(call.member.group.ranks)
-        if call.point_to_point:
-            senders_left = call.peer is None and ranks - self.lost - {call.rank}
-            ranks = (
-                set()
-                if senders_left
-                else ranks
-                if call.peer is None
-                else {call.member.group.ranks[call.peer]}
-            )
+        if call.peer is not None:
+            ranks = {call.member.group.ranks[call.peer]}
+        elif call.point_to_point and ranks - self.lost - {call.rank}:
+            ranks = set()  # A receive from any rank needs only one sender.
         error: Exception
         if call.rank in self.lost:
             error = InjectedFault(f"rank {call.rank} was made to fail earlier in this run")

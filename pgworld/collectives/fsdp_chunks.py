@@ -11,8 +11,6 @@ from torch import Tensor
 from pgworld.isolation.rank import current_state
 from pgworld.patching import Patches
 
-_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param"
-
 
 class Chunks(Sequence[Tensor]):
     """`torch.chunk`, filled up to `count` with empty tensors."""
@@ -40,4 +38,4 @@ def _chunk(original: Callable[..., Any], tensor: Tensor, num_chunks: int, dim: i
 
 
 def install(patches: Patches) -> None:
-    patches.once_imported(_MODULE, lambda: patches.wrap(f"{_MODULE}:_chunk_with_empty", _chunk))
+    patches.wrap_once_imported("torch.distributed.fsdp._fully_shard._fsdp_param:_chunk_with_empty", _chunk)

@@ -97,8 +97,7 @@ def install(patches: Patches) -> None:
         "torch.nn.parallel:DistributedDataParallel._register_builtin_comm_hook", _register_builtin_hook
     )
     sharded = "torch.distributed._shard.sharded_tensor.api"
-    method = f"{sharded}:ShardedTensor._get_preferred_device"
-    patches.once_imported(sharded, lambda: patches.wrap(method, _preferred_device))
+    patches.wrap_once_imported(f"{sharded}:ShardedTensor._get_preferred_device", _preferred_device)
     patches.wrap(f"{_C10D}:get_backend", _get_backend)
     patches.wrap(f"{_C10D}:_get_default_timeout", _default_timeout)
     patches.wrap("torch.distributed.c10d_logger:_get_msg_dict", _describe_failure)

@@ -41,9 +41,7 @@ class Watch:
         self.follow(handle)
         tensors = [] if call.signature.device.startswith("sparse") else list(call.tensors())
         self._versions = [(tensor, tensor._version) for tensor in tensors if not tensor.is_inference()]
-        self._compared = (
-            tensors if thorough else list(filter(_needs_comparing, tensors)) if call.direct else []
-        )
+        self._compared = [t for t in tensors if thorough or (call.direct and _needs_comparing(t))]
         self.storages = self._compared and set(map(_storage_of, self._compared))
         self._contents = self._compared and list(map(_contents, self._compared))
 
@@ -96,9 +94,8 @@ def _vouches(call: Call, earlier: Call) -> bool:
     if earlier.issued_at > call.issued_at or call.round is None:
         return False
     if not earlier.point_to_point:
-        return (
-            earlier.member is call.member and not call.point_to_point
-        )  # A group's collectives end in order.
+        # A group's collectives end in order.
+        return earlier.member is call.member and not call.point_to_point
     # A message is known to have arrived once its peer has been heard from since.
     peer = earlier.member.group.ranks[earlier.peer or 0]
     heard = (other for other in call.round.arrived() if other.rank == peer and other.op != "recv")

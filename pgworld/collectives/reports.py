@@ -17,6 +17,9 @@ _MOST_SOURCE = 90
 _WIDEST_ROW = 110
 
 SAME_ORDER = "Every rank of a group must issue the same collectives in the same order."
+BRANCH = "Look for a branch, loop or early return that depends on the rank, or for uneven batches."
+_OUT_OF_STEP = ("operation", "element count", "dtype", "reduce op")
+"""What differs when ranks are at different calls."""
 _RULES = {
     "operation": SAME_ORDER,
     "root": "Every rank must name the same root: `src` or `dst` is one rank for the whole group.",
@@ -61,15 +64,11 @@ def _dtype(dtype: Any) -> str:
 
 def _tensors(specs: Sequence[Any]) -> str:
     words = [f"{_dtype(dtype)}{list(shape)}" for dtype, shape, _ in each_tensor(specs)]
-    if len(words) > 1 and len(set(words)) == 1:
+    if len(words) <= 1:
+        return "".join(words)
+    if len(set(words)) == 1:
         return f"{len(words)} x {words[0]}"
-    return (
-        words[0]
-        if len(words) == 1
-        else f"[{', '.join(words[:4])}{', ...' * (len(words) > 4)}]"
-        if words
-        else ""
-    )
+    return f"[{', '.join(words[:4])}{', ...' * (len(words) > 4)}]"
 
 
 def describe(call: Call) -> str:
@@ -176,17 +175,9 @@ def mismatch(calls: Sequence[Call], field: str, detail: str | None = None) -> Mi
     else:
         headline = f"ranks disagree on {position(first)}" + ("" if field == "operation" else f": the {field}")
     advice = [detail, _RULES.get(field)]
-    if len({call.site[:2] for call in calls}) > 1 and field in (
-        "operation",
-        "element count",
-        "dtype",
-        "reduce op",
-    ):
-        advice += [] if first.point_to_point else remedies(calls) or [BRANCH]
+    if len({call.site[:2] for call in calls}) > 1 and field in _OUT_OF_STEP and not first.point_to_point:
+        advice += remedies(calls) or [BRANCH]
     return build(MismatchError, headline, call_rows(calls), advice, field=field)
-
-
-BRANCH = "Look for a branch, loop or early return that depends on the rank, or for uneven batches."
 
 
 def changed_in_flight(call: Call) -> RaceError:

@@ -137,5 +137,4 @@ def _from_local(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def install(patches: Patches) -> None:
     """Only worlds that are strict call this, so that others' DTensors cost nothing more."""
-    module = "torch.distributed.tensor._api"
-    patches.once_imported(module, lambda: patches.wrap(f"{module}:DTensor.from_local", _from_local))
+    patches.wrap_once_imported("torch.distributed.tensor._api:DTensor.from_local", _from_local)

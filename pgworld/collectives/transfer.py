@@ -66,7 +66,9 @@ def start_message(communicator: ProcessCommunicator, call: Call) -> Callable[[],
 
 
 def _each(function: Callable[[Tensor], Tensor], entry: Any) -> Any:
-    return list(map(function, entry)) if type(entry) is list else None if entry is None else function(entry)
+    if entry is None:
+        return None
+    return list(map(function, entry)) if type(entry) is list else function(entry)
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -75,19 +75,14 @@ class Scene:
 
     def reduced(self, destination: int = 0, length: int = 0) -> Tensor:
         dtype, op = self.form.dtype, self.form.op
-        wide = (
-            torch.complex128
-            if dtype.is_complex
-            else torch.float64
-            if dtype.is_floating_point
-            else torch.int64
-        )
+        wide = torch.float64 if dtype.is_floating_point else torch.int64
+        values = [self.value(rank, destination, length) for rank in self.ranks]
         total = functools.reduce(
-            _COMBINE[op], [self.value(rank, destination, length).to(wide) for rank in self.ranks]
+            _COMBINE[op], [v.to(torch.complex128 if dtype.is_complex else wide) for v in values]
         )
-        return (total / self.size if op == "AVG" else total * _FACTOR if op == "PREMUL_SUM" else total).to(
-            dtype
-        )
+        if op == "AVG":
+            total = total / self.size
+        return (total * _FACTOR if op == "PREMUL_SUM" else total).to(dtype)
 
     def own(self, value: Tensor) -> Tensor:
         """A tensor of this rank's that holds the value, laid out as the form asks."""

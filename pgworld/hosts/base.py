@@ -1,7 +1,7 @@
 """What a `World` needs from a host."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -39,6 +39,11 @@ class Outcome:
     """What ended the run: the first of `failures`, or a fault, timeout or interrupt."""
     shown_rank: int | None = None
     """If `error` is no rank's own: the rank whose traceback it was given."""
+
+
+def rank_to_show(error: BaseException, unwound: Collection[int]) -> int:
+    """For an error that is no rank's own: the first that it names, among those that it stopped."""
+    return next((rank for rank in getattr(error, "ranks", ()) if rank in unwound), min(unwound))
 
 
 def timed_out(seconds: float | None, stacks: dict[int, str]) -> RunTimeoutError:

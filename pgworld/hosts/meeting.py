@@ -56,4 +56,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 def change_environment(variables: Mapping[str, str | None]) -> None:
     for name, value in variables.items():
-        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

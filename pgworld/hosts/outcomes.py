@@ -9,7 +9,7 @@ from typing import Any
 
 from pgworld.collectives import deadlocks, recording, reports
 from pgworld.errors import RunTimeoutError, UsageError
-from pgworld.hosts.base import Outcome, timed_out
+from pgworld.hosts.base import Outcome, rank_to_show, timed_out
 from pgworld.hosts.shipping.exceptions import make_traceback
 from pgworld.hosts.worker import notices, standing
 from pgworld.hosts.worker.ledger import Entry, find_mismatch
@@ -74,10 +74,8 @@ def conclude(
         return outcome
     unwound = {rank: report.unwound_at for rank, report in done.items() if report.unwound_at}
     if unwound and outcome.error is not None:
-        culprit = next(
-            (rank for rank in getattr(outcome.error, "ranks", ()) if rank in unwound), min(unwound)
-        )
-        outcome.error.__traceback__, outcome.shown_rank = make_traceback(unwound[culprit]), culprit
+        outcome.shown_rank = rank_to_show(outcome.error, unwound)
+        outcome.error.__traceback__ = make_traceback(unwound[outcome.shown_rank])
     return outcome
 
 

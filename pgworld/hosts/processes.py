@@ -21,7 +21,7 @@ from pgworld.hosts import forkserver, meeting
 from pgworld.hosts.supervised import SupervisedHost
 from pgworld.hosts.worker.watch import STOP_SIGNAL
 from pgworld.hosts.worker.worker import Placement
-from pgworld.isolation.environment import launcher_variables
+from pgworld.isolation.environment import launcher_variables, working_directory
 from pgworld.options import Options
 from pgworld.rank_sets import format_ranks
 
@@ -190,7 +190,10 @@ class ProcessHost(SupervisedHost):
                 answers, _ = self._answers({0: ("slow_imports",)})
                 wanted = answers[0] if isinstance(answers.get(0), set) else set()
             for rank, child in self._children.items():
-                child.kill() if rank in self._busy else child.outbox.put(b"")
+                if rank in self._busy:
+                    child.kill()
+                else:
+                    child.outbox.put(b"")
             deadline = time.monotonic() + _SECONDS_TO_EXIT
             for child in self._children.values():
                 child.reader.join(max(deadline - time.monotonic(), 0))
@@ -209,13 +212,9 @@ class ProcessHost(SupervisedHost):
 
 def _caller() -> dict[str, Any]:
     """What ranks inherit from the calling process, at the start and whenever it changes."""
-    try:
-        directory = os.getcwd()
-    except FileNotFoundError:
-        directory = None
     return {
         "environment": dict(os.environ),
-        "directory": directory,
+        "directory": working_directory(),
         "path": list(sys.path),
         "arguments": list(sys.argv),
         "dtype": torch.get_default_dtype(),

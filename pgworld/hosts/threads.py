@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 from pgworld.collectives import creation, deadlocks, races, recording, reports, work
-from pgworld.collectives.backend import load_backend
+from pgworld.collectives.backend import backend_class
 from pgworld.collectives.exchange import Exchange
 from pgworld.errors import CollectiveError, Error, InjectedFault, RunTimeoutError
 from pgworld.faults import Fault
-from pgworld.hosts.base import Host, Job, Outcome, timed_out
+from pgworld.hosts.base import Host, Job, Outcome, rank_to_show, timed_out
 from pgworld.hosts.hooks import hooks
 from pgworld.isolation import leftovers, output
 from pgworld.isolation.copies import Survey
@@ -35,7 +35,7 @@ class ThreadHost(Host):
         self._worked: collections.deque[tuple[tuple[int, int], float]] = collections.deque(
             maxlen=options.trace_limit
         )
-        kind = options.backend if isinstance(options.backend, type) else load_backend(options.backend_name)
+        kind = backend_class(options)
         with floor, contextlib.ExitStack() as undo:
             self.backend = kind(options)
             undo.callback(self.backend.close)
@@ -97,9 +97,8 @@ class ThreadHost(Host):
             self.isolation.after_failure()
         if error is not None and error.__traceback__ is None and unwound:
             # Show where a rank was, and let a debugger open that frame.
-            culprit = next((rank for rank in getattr(error, "ranks", ()) if rank in unwound), min(unwound))
-            error.__traceback__ = unwound[culprit].__traceback__
-            outcome.shown_rank = culprit
+            outcome.shown_rank = rank_to_show(error, unwound)
+            error.__traceback__ = unwound[outcome.shown_rank].__traceback__
         outcome.error = error
         if len(scheduler.strands) > len(self._threads):
             lending.local.borrowers.add(self._borrow)

@@ -1,9 +1,10 @@
-"""Each rank's `os.environ`.
+"""Each rank's `os.environ` and working directory.
 
-Python's view is swapped at every hand-over. The C library's copy, which child processes inherit, is slow to
-change, so it is brought up to date only before a child starts and when a run ends.
+Python's view of the variables is swapped at every hand-over. The C library's copy, which child processes
+inherit, is slow to change, so it is brought up to date only before a child starts and when a run ends.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -80,9 +81,25 @@ def export() -> None:
     variables = _environ._data
     own: set[Any] = getattr(variables, "changed", set())
     for key in _exported | own:
-        os.putenv(key, variables[key]) if key in variables else os.unsetenv(key)
+        if key in variables:
+            os.putenv(key, variables[key])
+        else:
+            os.unsetenv(key)
     _exported.clear()
     _exported.update(own)
+
+
+def working_directory() -> str | None:
+    """None if it has been removed."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def change_directory(path: str | None) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.chdir(path or "")
 
 
 def _before_child() -> None:

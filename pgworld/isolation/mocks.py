@@ -25,7 +25,7 @@ __tracebackhide__ = True
 
 def install(patches: Patches) -> None:
     for path, claim in _ROUTES.items():
-        patches.once_imported(path.partition(":")[0], partial(patches.wrap, path, claim))
+        patches.wrap_once_imported(path, claim)
 
 
 def _before(claim: Callable[..., None], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -49,7 +49,10 @@ class Place:
         return attribute_slot(self.holder, self.name, same, spread=Spread.NOBODY)
 
     def _write_local(self, value: Any) -> None:
-        delattr(self.holder, self.name) if value is ABSENT else setattr(self.holder, self.name, value)
+        if value is ABSENT:
+            delattr(self.holder, self.name)
+        else:
+            setattr(self.holder, self.name, value)
 
 
 class Reach:

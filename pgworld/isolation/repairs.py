@@ -6,7 +6,6 @@ A failed job's processes would be restarted. A world's ranks live on, and so do 
 import sys
 import warnings
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +32,7 @@ def install(patches: Patches) -> None:
         (_FSDP1, "FullyShardedDataParallel.__init__"),
         (_FSDP2, "FSDPState.init"),
     ):
-        patches.once_imported(module, partial(patches.wrap, f"{module}:{method}", _remember))
+        patches.wrap_once_imported(f"{module}:{method}", _remember)
 
 
 def stage_of(model: Any) -> Stage | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from operator import call
 from typing import Any
 
-from pgworld.isolation.slots import ABSENT, Slot, Spread, copy_container
+from pgworld.isolation.slots import ABSENT, Slot, Spread, copy_container, same
 
 _ENTRIES, _COMPARED, _CONTENTS, _PRIVATE = _BANKS = range(4)
 _ALL_ABSENT = itertools.repeat(ABSENT)
@@ -30,7 +30,9 @@ class Values:
 def _bank_of(slot: Slot) -> int:
     if slot.start:
         return _PRIVATE
-    return _ENTRIES if slot.entry else _COMPARED if slot.container is None else _CONTENTS
+    if slot.entry:
+        return _ENTRIES
+    return _COMPARED if slot.container is None else _CONTENTS
 
 
 class Swapper:
@@ -167,7 +169,7 @@ def _merge(slot: Slot, before: Any, after: Any, theirs: Any) -> Any:
     shapes = {kind for kind in (dict, list, set) if all(isinstance(v, kind) for v in (before, after, theirs))}
     if not shapes or (slot.start is None and slot.container is None):
         unchanged = theirs is before or (_comparable(slot, before) and theirs == before)
-        return (slot.start(after) if slot.start else after) if unchanged else theirs
+        return (slot.start or same)(after) if unchanged else theirs
     merged = theirs if slot.start else theirs.copy()
     if dict in shapes:
         for key in before.keys() - after.keys():

@@ -1,12 +1,9 @@
 """torch's process-wide switches that live in C++."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
-from pgworld.isolation.rank import current_state
 from pgworld.isolation.slots import Declaration, Slot, fixed, switch
 from pgworld.patching import Patches, find
 
@@ -72,26 +69,18 @@ _BY_SETTER |= {
 }
 
 
-def _claim_and_set(slot: Slot, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Each swapped switch slows every hand-over, so it is swapped only once a rank sets it."""
-    if state := current_state():
-        state.isolation.claim(slot, lambda: [slot])
-    original(*args, **kwargs)
-
-
-_ROUTES = {setter: partial(_claim_and_set, slot) for setter, slot in _BY_SETTER.items()}
+ON_USE = {f"torch._C:{setter}": [fixed(slot)] for setter, slot in _BY_SETTER.items()}
 # The properties of torch.backends took hold of their setters when torch was imported.
 _PROPERTIES = [
     (field, name)
     for module in (torch.backends.cudnn, torch.backends.mkldnn)
     for field in vars(type(module)).values()
-    if (name := getattr(getattr(field, "setter", None), "__name__", None)) in _ROUTES
+    if (name := getattr(getattr(field, "setter", None), "__name__", None)) in _BY_SETTER
 ]
 
 
 def install(patches: Patches) -> None:
-    for setter, route in _ROUTES.items():
-        patches.wrap(f"torch._C:{setter}", route)
+    """After the setters have been patched."""
     for field, setter in _PROPERTIES:
         patches.set(field, "setter", getattr(_C, setter))
 

@@ -1,9 +1,7 @@
 """Every piece of process-wide state that a rank owns. `docs/isolation.md` explains the kinds."""
 
-import contextlib
 import gc
 import logging
-import os
 import sys
 import warnings
 import weakref
@@ -43,18 +41,6 @@ _MODULE_HOOKS = (
 _DEBUG_HOOKS = ("_DISPATCH_RECORD_HOOKS", "_DISPATCH_LOG_HOOKS", "_DISPATCH_PRE_LOG_HOOKS")
 
 
-def _working_directory() -> str | None:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return None
-
-
-def _change_directory(path: str | None) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.chdir(path or "")
-
-
 def _set_warning_filters(filters: list[Any]) -> None:
     # Forgetting which warnings were shown at every hand-over would repeat them at every step.
     if filters != warnings.filters:
@@ -76,7 +62,10 @@ def _context_parallel_rules() -> Slot:
 
     def write(rules: list[Any]) -> None:
         for (table, op), rule in zip(places, rules):
-            table.pop(op, None) if rule is None else table.update({op: rule})
+            if rule is None:
+                table.pop(op, None)
+            else:
+                table[op] = rule
 
     return Slot(lambda: [table.get(op) for table, op in places], write)
 
@@ -89,7 +78,7 @@ TABLE: list[Declaration] = [
     # Python.
     *generators.DECLARATIONS,
     environment.DECLARATION,
-    fixed(Slot(_working_directory, _change_directory)),
+    fixed(Slot(environment.working_directory, environment.change_directory)),
     fixed(Slot(gc.isenabled, lambda enabled: gc.enable() if enabled else gc.disable())),
     private("sys:path"),
     private("sys:argv"),
@@ -178,8 +167,9 @@ _FSDP_PROFILER = "torch.distributed.fsdp._debug_utils:SimpleProfiler"
 _AUTO_WRAP = "torch.distributed.fsdp.wrap:_ConfigAutoWrap"
 _ESTIMATOR = "torch.distributed._tools.runtime_estimator:RuntimeEstimator"
 
-# Every row makes every hand-over slower. These are swapped only once a rank has called the method.
+# Every row makes every hand-over slower. These are swapped only once a rank has called the function.
 ON_USE: dict[str, list[Declaration]] = {
+    **switches.ON_USE,
     "pgworld.isolation.compiling:CompileLock.__enter__": [
         private("torch._dynamo.pgo:_CODE_STATE", lambda _: None, Spread.NOBODY),
         private("torch._dynamo.pgo:_INIT_CODE_STATE", lambda _: None, Spread.NOBODY),

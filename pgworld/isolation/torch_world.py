@@ -76,6 +76,15 @@ clear_registry = find("torch._C._distributed_c10d:_unregister_all_process_groups
 _register = find("torch._C._distributed_c10d:_register_process_group")
 
 
+def enter_group(world: Any, group: Any, name: str, ranks: dict[int, int], tag: str | None) -> None:
+    """Record a group's name, ranks and tag in a `_World`, as torch does for those that it makes."""
+    group._set_group_name(name)
+    world.pg_names[group], world.pg_group_ranks[group] = name, ranks
+    world.pg_to_tag[group] = key = f"user:{tag}" if tag else f"ptd:{name}"
+    for each in [key] if tag else ["", key]:
+        world.tags_to_pg.setdefault(each, []).append(group)
+
+
 def fill_registry() -> None:
     """Functional collectives find groups by name in C++, where each of a rank's threads has its own table."""
     clear_registry()

@@ -38,20 +38,21 @@ from pgworld.patching import Patches, is_imported
 
 
 def install(patches: Patches) -> None:
+    for function, route in _ON_USE_ROUTES.items():
+        patches.wrap_once_imported(function, route)
     python = (environment, imports, lifecycle, loggers, mocks, output)
     for kind in (*python, torch_world, mesh, compiling, profiling, intra_op, repairs, switches, forward_ad):
         kind.install(patches)
-    for method, route in _ON_USE_ROUTES.items():
-        patches.once_imported(method.partition(":")[0], partial(patches.wrap, method, route))
 
 
-def _claim_first(method: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _claim_first(rows: list[Declaration], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if state := current_state():
-        state.isolation.claim(method, lambda: filter(None, (row.resolve() for row in ON_USE[method])))
+        slots = tuple(filter(None, map(Declaration.resolve, rows)))
+        state.isolation.claim(slots, lambda: slots)
     return original(*args, **kwargs)
 
 
-_ON_USE_ROUTES = {method: partial(_claim_first, method) for method in ON_USE}
+_ON_USE_ROUTES = {function: partial(_claim_first, rows) for function, rows in ON_USE.items()}
 
 
 class Isolation:

@@ -17,7 +17,7 @@ def complete(world: World | None, text: str) -> list[str]:
     elif path[0] in world:
         with contextlib.suppress(Exception):  # A property may need its rank.
             names = dir(functools.reduce(getattr, path[1:], world[path[0]][0]))
-    hidden = "__" if start == "_" else "_" if not start else " "
+    hidden = {"": "_", "_": "__"}.get(start, ())  # Private names show once their underscore is typed.
     return [
         ".".join([*path, name]) for name in names if name.startswith(start) and not name.startswith(hidden)
     ]

@@ -1,20 +1,18 @@
 """`input()` and `getpass()` on a rank."""
 
 import builtins
-import contextlib
 import contextvars
 import getpass
 import inspect
 import select
 import sys
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from pgworld.notebook.front_end import label
 from pgworld.notebook.output import RunOutput
 from pgworld.patching import Patches
-from pgworld.scheduler import current, holding_turn
+from pgworld.scheduler import at_prompt, current
 
 _POLL_SECONDS = 0.05
 
@@ -41,19 +39,6 @@ class Prompts:
     def ask(self, rank: int, prompt: Any, secret: bool) -> str:
         self._output.flush(rank)
         return self._context.copy().run(self._getpass if secret else self._read, f"{label([rank])} {prompt}")
-
-
-@contextlib.contextmanager
-def at_prompt() -> Iterator[None]:
-    """The other ranks and the run's timeout hold still while a person thinks. An interrupt gets through."""
-    strand = current()
-    assert strand is not None
-    before, strand.at_prompt = strand.at_prompt, True
-    try:
-        with holding_turn(interruptible=True):
-            yield
-    finally:
-        strand.at_prompt = before
 
 
 def _read_line(stdout: Any, prompt: str) -> str:

@@ -1,10 +1,9 @@
 """Shows what went wrong on the ranks, and lets `%debug` look into it."""
 
 import itertools
-import re
 import sys
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import TracebackType
 from typing import Any
@@ -12,14 +11,14 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from pgworld.errors import CollectiveError, Error
+from pgworld.failures import RanksNote, entries_of, linked, notes_of, origin_at, whereabouts
 from pgworld.notebook.world import NotebookWorld
 from pgworld.patching import Patches
 from pgworld.rank_sets import format_ranks, group_ranks
-from pgworld.source import Origin, origin_of
+from pgworld.source import Origin
 
 _MOST_TRACEBACKS = 8
 _MOST_MESSAGES = 8
-_WORLDS_NOTE = re.compile(r"raised on ranks? \d|ranks? \d\S* (\(\d+ in all\) )?raised ")
 
 
 class Tracebacks:
@@ -58,13 +57,9 @@ class Tracebacks:
         if error is None or error is not shown or isinstance(error, UsageError):
             return original(exc_tuple, *args, **kwargs)
         known = {entry.tb_frame for entry in self._entries}
-        callers = itertools.takewhile(lambda entry: entry.tb_frame not in known, _entries_of(error))
-        frames = None
-        for kept in reversed(
-            [e for e in callers if self._with_callers and _origin(e) == Origin.USER] + self._entries
-        ):
-            frames = TracebackType(frames, kept.tb_frame, kept.tb_lasti, kept.tb_lineno)
-        error.__traceback__ = frames
+        callers = itertools.takewhile(lambda entry: entry.tb_frame not in known, entries_of(error))
+        users = [entry for entry in callers if self._with_callers and origin_at(entry) == Origin.USER]
+        error.__traceback__ = frames = linked(users + self._entries)
         text = self._describe_failures() if self._failures else self._describe(error)
         # What `%debug` and `%tb` go by.
         vars(sys).update(last_type=type(error), last_value=error, last_traceback=frames, last_exc=error)
@@ -104,7 +99,7 @@ class Tracebacks:
         finally:
             for note in notes:
                 error.add_note(note)
-        return [*text, *(note for note in notes if not (ranks and _WORLDS_NOTE.match(note))), *ranks]
+        return [*text, *notes_of(error, without=RanksNote if ranks else ()), *ranks]
 
     def _debug(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """A frame's globals are its rank's variables only while that rank runs, so debug there."""
@@ -121,31 +116,18 @@ class Tracebacks:
             )
 
 
-def _entries_of(error: BaseException) -> Iterator[TracebackType]:
-    entry = error.__traceback__
-    while entry is not None:
-        yield entry
-        entry = entry.tb_next
-
-
-def _origin(entry: TracebackType) -> Origin:
-    return origin_of(entry.tb_frame.f_code.co_filename)
-
-
 def _ranks_entries(error: BaseException) -> list[TracebackType]:
     """Of an error that has not left the world yet, the traceback from where the rank's own code begins."""
-    entries = list(itertools.dropwhile(lambda entry: _origin(entry) != Origin.USER, _entries_of(error)))
+    entries = list(itertools.dropwhile(lambda entry: origin_at(entry) != Origin.USER, entries_of(error)))
     if isinstance(error, CollectiveError | KeyboardInterrupt):
         # The fault lies in the user's call, and torch's frames beneath it would only bury the report.
-        while entries and _origin(entries[-1]) >= Origin.FRAMEWORK:
+        while entries and origin_at(entries[-1]) >= Origin.FRAMEWORK:
             entries.pop()
     return entries
 
 
-def _place(error: BaseException) -> Hashable:
-    return type(error), *(
-        (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
-    )
+def _place(error: BaseException) -> tuple[Any, ...]:
+    return type(error), whereabouts(error)
 
 
 def _message(error: BaseException) -> str:

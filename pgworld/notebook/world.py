@@ -13,12 +13,12 @@ from IPython.utils.capture import capture_output
 from pgworld.notebook import figures
 from pgworld.notebook.front_end import Clear, Display, Item, front_end_of
 from pgworld.notebook.output import RunOutput
-from pgworld.notebook.prompts import Prompts, at_prompt
+from pgworld.notebook.prompts import Prompts
 from pgworld.notebook.relay import Receiver
 from pgworld.patching import Patches
 from pgworld.per_rank import PerRank
 from pgworld.reprs import without_waiting
-from pgworld.scheduler import current
+from pgworld.scheduler import at_prompt, current
 from pgworld.world import Ranks, World
 
 _RELAY = "__import__('pgworld.notebook.relay').notebook.relay"

@@ -17,10 +17,9 @@ def operation_text(record: Record) -> str:
     if record.op in ("send", "recv"):
         peer = "any rank" if record.peer is None else f"rank {record.peer}"
         return f"{record.op} {'to' if record.op == 'send' else 'from'} {peer}"
-    details = [record.reduce_op] * bool(record.reduce_op) + [f"root {record.root}"] * (
-        record.root is not None
-    )
-    return f"{record.op}({', '.join(map(str, details))})" if details else record.op
+    root = None if record.root is None else f"root {record.root}"
+    details = ", ".join(filter(None, (record.reduce_op, root)))
+    return f"{record.op}({details})" if details else record.op
 
 
 def summary(trace: Trace) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from pgworld.errors import UsageError
 from pgworld.pictures import palette, plotting
 from pgworld.pictures.blocks import Block, lines_of
+from pgworld.source import ipython_shell
 from pgworld.trace.extras import require
 
 
@@ -59,7 +60,7 @@ class Picture:
         return self._bundle()
 
     def _display(self) -> None:
-        shell = _shell()
+        shell = ipython_shell()
         if shell is not None and "text/html" in shell.display_formatter.active_types:
             from IPython.display import display
 
@@ -71,14 +72,14 @@ class Picture:
 
     def _show(self) -> None:
         self._display()
-        self._shown_in = getattr(_shell(), "execution_count", 0)
+        self._shown_in = getattr(ipython_shell(), "execution_count", 0)
 
     def _is_echo(self, cell: int) -> bool:
         shown_in, self._shown_in = self._shown_in, None
         return shown_in == cell
 
     def _ipython_display_(self) -> None:
-        if not self._is_echo(getattr(_shell(), "execution_count", -1)):
+        if not self._is_echo(getattr(ipython_shell(), "execution_count", -1)):
             self._display()
 
     def __str__(self) -> str:
@@ -86,7 +87,7 @@ class Picture:
 
     def __repr__(self) -> str:
         # Python's own prompt echoes what `show` returns, and `show` has printed it already.
-        return "" if hasattr(sys, "ps1") and _shell() is None and self._is_echo(0) else self.text
+        return "" if hasattr(sys, "ps1") and ipython_shell() is None and self._is_echo(0) else self.text
 
 
 class Page(Picture):
@@ -132,10 +133,6 @@ class Plot(Picture):
         # No HTML: viewers that do not trust a notebook would prefer it, and strip the image from it.
         image = base64.b64encode(self.png).decode()
         return {"text/plain": self.text, "image/png": image}, {"image/png": {"width": self._width}}
-
-
-def _shell() -> Any:
-    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
 
 
 @functools.cache

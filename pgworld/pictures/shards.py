@@ -67,15 +67,10 @@ class _Sharded:
     def __init__(self, tensors: dict[int, Any], values: bool, most_tiles: int) -> None:
         first = next(iter(tensors.values()))
         self.tensors, self.most_tiles = tensors, most_tiles
-        self.shape, self.placements, self.itemsize = (
-            tuple(first.shape),
-            first.placements,
-            first.dtype.itemsize,
-        )
-        self.mesh, self.names = (
-            reading.ranks_of(first.device_mesh),
-            reading.dimension_names(first.device_mesh),
-        )
+        self.shape, self.placements = tuple(first.shape), first.placements
+        self.itemsize = first.dtype.itemsize
+        self.mesh = reading.ranks_of(first.device_mesh)
+        self.names = reading.dimension_names(first.device_mesh)
         self.cuts: list[list[layout.Cut]] = [[] for _ in self.shape]
         for mesh_dim, placement in enumerate(self.placements):
             if split := reading.split_factor_of(placement):

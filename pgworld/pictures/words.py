@@ -7,6 +7,7 @@ T = TypeVar("T")
 GAP = "…"
 NOT_REAL = "Fake backend: shapes are right, but communicated values are not real."
 _BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+_TIME_UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))
 
 
 def _three_digits(value: float) -> str:
@@ -24,15 +25,7 @@ def size_text(size: float) -> str:
 
 
 def time_unit(seconds: float) -> tuple[float, str]:
-    return (
-        (1.0, "s")
-        if seconds >= 1
-        else (1e-3, "ms")
-        if seconds >= 1e-3
-        else (1e-6, "µs")
-        if seconds >= 1e-6
-        else (1e-9, "ns")
-    )
+    return next((unit for unit in _TIME_UNITS if seconds >= unit[0]), _TIME_UNITS[-1])
 
 
 def time_text(seconds: float) -> str:
@@ -66,9 +59,8 @@ def elided(items: Sequence[T], most: int) -> list[T | None]:
 
 def dropped_notes(dropped: int) -> list[str]:
     verb = "was" if dropped == 1 else "were"
-    return [f"{counted(dropped, 'older record')} {verb} dropped; raise trace_limit to keep more."] * bool(
-        dropped
-    )
+    note = f"{counted(dropped, 'older record')} {verb} dropped; raise trace_limit to keep more."
+    return [note] if dropped else []
 
 
 def value_lines(values: Any) -> list[str]:

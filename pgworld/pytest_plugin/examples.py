@@ -65,9 +65,8 @@ def run_examples(test: WorldTest, function: Any, fixtures: dict[str, Any]) -> No
         joining = [Deferred("hypothesis", example.join, {})] if test.on_threads else [_ELSEWHERE]
         test.run(inner, list(map(example.share, args)), named, drawn, joining)
 
-    vars(run_example)["_hypothesis_internal_add_digest"] = (
-        test.item.nodeid.encode()
-    )  # Its key in the database.
+    # Its key in the database of examples.
+    vars(run_example)["_hypothesis_internal_add_digest"] = test.item.nodeid.encode()
     function.hypothesis.inner_test = run_example
     try:
         function(**fixtures)

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import re
 import sys
 import traceback
 import unittest
@@ -15,13 +14,22 @@ from typing import Any
 import pytest
 
 from pgworld.errors import CollectiveError, RunTimeoutError
+from pgworld.failures import (
+    RanksNote,
+    ScheduleNote,
+    linked,
+    notes_of,
+    origin_at,
+    summary,
+    whereabouts,
+    without_own_frames,
+)
 from pgworld.rank_sets import format_ranks, group_ranks
-from pgworld.source import Origin, origin_of, without_own_frames
+from pgworld.source import Origin
 from pgworld.testing.collectives import describe
 from pgworld.trace import Record
 
 FAILURE = pytest.StashKey["Failure"]()
-_WORLDS_NOTE = re.compile(r"raised on rank \d+$|ranks? \S+( \(\d+ in all\))? raised |under schedule=")
 _LAST_CALLS = 5
 _MOST_GROUPS = 8
 _MOST_TRACEBACKS = 3
@@ -54,8 +62,7 @@ class Failure:
     others: list[tuple[list[int], BaseException]] = field(init=False)
 
     def __post_init__(self) -> None:
-        notes = getattr(self.error, "__notes__", [])
-        notes[:] = [note for note in notes if not _WORLDS_NOTE.match(note)]
+        getattr(self.error, "__notes__", [])[:] = notes_of(self.error, without=(RanksNote, ScheduleNote))
         # The lowest rank's, so that the report does not depend on who happened to fail first.
         raised_by_rank = any(error is self.error for error in self.by_rank.values())
         self.error = min([*[self.error] * (not raised_by_rank), *self.by_rank.values()], key=_weight)
@@ -63,7 +70,7 @@ class Failure:
         groups = group_ranks(self.by_rank.items(), _likeness)
         self.others = [(ranks, error) for ranks, error in groups if error is not self.error]
         self.ranks = next((ranks for ranks, error in groups if error is self.error), [])
-        self._place = _places(self.error)
+        self._place = whereabouts(self.error)
 
     @property
     def is_real(self) -> bool:
@@ -77,21 +84,15 @@ class Failure:
         if not self.is_real:
             return self.error
         if not item.config.getoption("fulltrace", False) and not os.environ.get("PGWORLD_FULL_TRACEBACKS"):
-            self.error.__traceback__ = without_own_frames(self.error.__traceback__)
-            if isinstance(self.error, CollectiveError | RunTimeoutError):
-                _end_at_users_line(self.error)
-            self.error.__traceback__ = self.error.__traceback__ or _at_definition(item)
-        stage = " during teardown" * self.in_teardown
-        notes = (
-            [f"raised on {format_ranks(self.ranks)}{stage}"]
-            if self.ranks
-            else ["raised" + stage] * bool(stage)
-        )
-        notes += [f"{format_ranks(ranks)} raised {_summary(e)}" for ranks, e in self.others[:_MOST_GROUPS]]
+            self.error.__traceback__ = linked(_shown_entries(self.error)) or _at_definition(item)
+        where = f" on {format_ranks(self.ranks)}" if self.ranks else ""
+        when = " during teardown" if self.in_teardown else ""
+        notes = [f"raised{where}{when}"] if where or when else []
+        notes += [f"{format_ranks(ranks)} raised {summary(e)}" for ranks, e in self.others[:_MOST_GROUPS]]
         if rest := [rank for ranks, _ in self.others[_MOST_GROUPS:] for rank in ranks]:
             notes.append(f"{format_ranks(rest)} failed too")
         if self.later:
-            notes.append(f"then the teardown raised {_summary(self.later.error)}")
+            notes.append(f"then the teardown raised {summary(self.later.error)}")
         if self.schedule is not None:
             notes.append(f"repeat this interleaving with --world-schedule={self.schedule}")
         for note in notes:
@@ -103,8 +104,8 @@ class Failure:
         sections = []
         if not getattr(self.error, "pytrace", True):  # pytest shows no notes then.
             sections.append(("Ranks", "\n".join(getattr(self.error, "__notes__", ()))))
-        elsewhere = [(rank, e) for ranks, e in self.others for rank in ranks if _places(e) != self._place]
-        for ranks, error in group_ranks(elsewhere, _places)[:_MOST_TRACEBACKS]:
+        elsewhere = [(rank, e) for ranks, e in self.others for rank in ranks if whereabouts(e) != self._place]
+        for ranks, error in group_ranks(elsewhere, whereabouts)[:_MOST_TRACEBACKS]:
             sections.append((f"Traceback of {format_ranks(ranks)}", _traceback(item, error)))
         if self.later:
             sections.append(("Traceback of the teardown", _traceback(item, self.later.error)))
@@ -127,14 +128,13 @@ class Failure:
         return "\n".join(f"{format_ranks(ranks)}:\n{text}" for ranks, (_, text) in groups)
 
 
-def _end_at_users_line(error: BaseException) -> None:
-    """Where in torch a rank was waiting is of no interest, in the report or in the debugger."""
-    entry, last = error.__traceback__, None
-    while entry is not None:
-        last = entry if origin_of(entry.tb_frame.f_code.co_filename) == Origin.USER else last
-        entry = entry.tb_next
-    if last is not None:
-        last.tb_next = None
+def _shown_entries(error: BaseException) -> list[TracebackType]:
+    entries = without_own_frames(error)
+    # Where in torch a rank was waiting is of no interest, in the report or in the debugger.
+    if isinstance(error, CollectiveError | RunTimeoutError) and Origin.USER in map(origin_at, entries):
+        while origin_at(entries[-1]) != Origin.USER:
+            entries.pop()
+    return entries
 
 
 def _at_definition(item: pytest.Function) -> TracebackType | None:
@@ -147,17 +147,7 @@ def _at_definition(item: pytest.Function) -> TracebackType | None:
 
 
 def _likeness(error: BaseException) -> tuple[Any, ...]:
-    return type(error).__name__, str(error), *getattr(error, "__notes__", ()), _places(error)
-
-
-def _summary(error: BaseException) -> str:
-    first = str(error).strip().partition("\n")[0][:200]
-    return f"{type(error).__name__}: {first}".removesuffix(": ")
-
-
-def _places(error: BaseException) -> tuple[Any, ...]:
-    frames = traceback.walk_tb(without_own_frames(error.__traceback__))
-    return tuple((frame.f_code.co_filename, line) for frame, line in frames)
+    return type(error).__name__, str(error), *getattr(error, "__notes__", ()), whereabouts(error)
 
 
 def _traceback(item: pytest.Item, error: BaseException) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from pgworld.errors import UsageError
-from pgworld.options import Options
+from pgworld.options import DEFAULT_SIZE, Options, read_host
 from pgworld.pytest_plugin.flags import default_timeout
 
 HELP = (
@@ -17,7 +17,6 @@ HELP = (
 SCHEDULE = pytest.StashKey[int]()
 _PARAMETER = "_world"
 _SETTINGS = pytest.StashKey[dict[str, Any]]()
-_DEFAULT_SIZE = 4
 _ParameterSet: Any = type(pytest.param())
 _LABELS = {
     "world_size": "{}ranks",
@@ -89,7 +88,7 @@ def checked_options(item: pytest.Item) -> Options:
 
 
 def on_threads(options: dict[str, Any]) -> bool:
-    return str(options.get("host") or "threads").strip().lower() == "threads"
+    return read_host(options.get("host")) == "threads"
 
 
 def _read(item: pytest.Item, marker: pytest.Mark) -> dict[str, Any]:
@@ -104,7 +103,7 @@ def _read(item: pytest.Item, marker: pytest.Mark) -> dict[str, Any]:
                     "class or module, where they are seen when tests are collected."
                 )
             options[name] = variant.options[name]
-    size = options.setdefault("world_size", parameters.get("world_size", _DEFAULT_SIZE))
+    size = options.setdefault("world_size", parameters.get("world_size", DEFAULT_SIZE))
     if parameters.get("world_size", size) != size:
         raise UsageError(
             f"it says {size!r} ranks, but world_size is parametrized. Leave the marker's size out."

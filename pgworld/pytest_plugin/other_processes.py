@@ -16,6 +16,7 @@ from _pytest.assertion import util
 from _pytest.config import get_config
 from _pytest.terminal import TerminalReporter
 
+from pgworld.failures import linked
 from pgworld.patching import Patches
 from pgworld.pytest_plugin.on_rank import Deferred
 
@@ -76,10 +77,8 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     except BaseException as raised:
         error = raised
     # Frames arrive without their variables, so pytest could not tell there which of them to hide.
-    info, entry = pytest.ExceptionInfo.from_exception(error), None
-    for shown in reversed(info.traceback.filter(info)):
-        raw = shown._rawentry
-        entry = types.TracebackType(entry, raw.tb_frame, raw.tb_lasti, raw.tb_lineno)
+    info = pytest.ExceptionInfo.from_exception(error)
+    entry = linked(shown._rawentry for shown in info.traceback.filter(info))
     if name := next((name for name in _OUTCOMES if isinstance(error, getattr(pytest, name).Exception)), None):
         attributes, error = vars(error), _Carried(name)
         vars(error).update(attributes)

@@ -143,3 +143,18 @@ def holding_turn(interruptible: bool = False) -> Iterator[None]:
     finally:
         strand.interruptible_holds -= interruptible
         strand.held -= 1
+
+
+@contextlib.contextmanager
+def at_prompt(interruptible: bool = True) -> Iterator[None]:
+    """The other ranks, and the run's timeout, hold still while a person thinks."""
+    strand = local.strand
+    if strand is None:
+        yield
+        return
+    before, strand.at_prompt = strand.at_prompt, True
+    try:
+        with holding_turn(interruptible):
+            yield
+    finally:
+        strand.at_prompt = before

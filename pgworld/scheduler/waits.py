@@ -9,7 +9,7 @@ from typing import Any
 
 from pgworld.patching import Patches
 from pgworld.scheduler import lending, threads
-from pgworld.scheduler.strand import Strand, Wait, holding_turn, local
+from pgworld.scheduler.strand import Strand, Wait, at_prompt, local
 
 
 def install(patches: Patches) -> None:
@@ -18,7 +18,7 @@ def install(patches: Patches) -> None:
     patches.wrap("threading:Thread.__init__", threads.init_thread)
     patches.wrap("threading:Thread.start", threads.start_thread)
     patches.wrap("threading:Thread.join", threads.join_thread)
-    patches.once_imported("pdb", lambda: patches.wrap("pdb:Pdb.interaction", _at_prompt))
+    patches.wrap_once_imported("pdb:Pdb.interaction", _debug)
 
 
 def sleep(original: Callable[[float], None], seconds: float) -> None:
@@ -66,14 +66,6 @@ def wait_for_condition(original: Callable[..., bool], condition: Any, timeout: f
     return waiter.notified or ((strand is None or strand.released) and original(condition, timeout))
 
 
-def _at_prompt(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """The other ranks hold still while a person debugs this one."""
-    strand = local.strand
-    if strand is None:
+def _debug(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    with at_prompt(interruptible=False):
         return original(*args, **kwargs)
-    with holding_turn():
-        before, strand.at_prompt = strand.at_prompt, True
-        try:
-            return original(*args, **kwargs)
-        finally:
-            strand.at_prompt = before

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pgworld
 from pgworld.errors import UsageError
+from pgworld.failures import RanksNote, exiting_as_a_process, notes_of
 from pgworld.flags import add_world_flags, spellings, world_options
 from pgworld.rank_sets import format_ranks, group_ranks, parse_ranks
 from pgworld.shell.prefixing import PrefixedOutput
@@ -81,14 +82,11 @@ def _run_as_main(script: str, module: bool, arguments: list[str], variables: dic
     os.environ.update(variables)
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.getcwd() if module else os.path.dirname(os.path.realpath(script)))
-    try:
+    with exiting_as_a_process():
         if module:
             runpy.run_module(script, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(os.path.abspath(script), run_name="__main__")
-    except SystemExit as exit:
-        if exit.code not in (0, None):
-            raise
 
 
 def _report(error: BaseException, failures: dict[int, BaseException]) -> int:
@@ -107,7 +105,7 @@ def _report(error: BaseException, failures: dict[int, BaseException]) -> int:
             failure.__cause__ = failure.__context__ = None
         described = traceback.TracebackException.from_exception(failure)
         described.stack = traceback.StackSummary.from_list(_frames(failure))
-        notes = [note for note in getattr(failure, "__notes__", ()) if "raised" not in note]
+        notes = notes_of(failure, without=RanksNote)
         described.__notes__ = [*notes, f"raised on {format_ranks(ranks)}"] if ranks else notes
         sys.stderr.writelines(described.format())
     return 1

@@ -95,6 +95,7 @@ def test_exit_codes(run, argument, code, said):
     ("flags", "script", "code", "message"),
     [
         ([], "def f(:\n", 1, "SyntaxError"),
+        ([], "e = KeyError()\ne.add_note('I raised it')\nraise e", 1, "I raised it\nraised on ranks 0-3"),
         ([], "1 / 0", 1, "ZeroDivisionError: division by zero\nraised on ranks 0-3"),
         (
             [],

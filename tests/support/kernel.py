@@ -106,7 +106,7 @@ class Cell:
 class Kernel:
     """`packages` is a folder whose ipykernel and IPython take the place of the installed ones."""
 
-    def __init__(self, packages=None, environment=None):
+    def __init__(self, packages=None, environment=None, stderr=None):
         self._folder = tempfile.TemporaryDirectory()
         env = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
         env |= {"IPYTHONDIR": self._folder.name, **(environment or {})}
@@ -117,7 +117,7 @@ class Kernel:
         self.manager = KernelManager(connection_file=os.path.join(self._folder.name, "kernel.json"))
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
-        self.manager.start_kernel(env=env, cwd=self._folder.name)
+        self.manager.start_kernel(env=env, cwd=self._folder.name, stderr=stderr)
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(PATIENCE)
@@ -169,6 +169,11 @@ class Kernel:
 
     def interrupt(self):
         self.manager.interrupt_kernel()
+
+    def shut_down(self):
+        """As a restart does it, but never by force. Returns the exit status."""
+        self.client.shutdown(restart=True)
+        return self.manager.provisioner.process.wait(PATIENCE)
 
     def complete(self, source):
         """The texts that Tab at the end of `source` can make of it."""

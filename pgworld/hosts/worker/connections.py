@@ -19,9 +19,9 @@ import torch.distributed as dist
 from pgworld.collectives import creation
 from pgworld.collectives.call import Call
 from pgworld.collectives.groups import Member
-from pgworld.errors import UsageError
 from pgworld.hosts.worker.ledger import Ledger
 from pgworld.hosts.worker.notices import Label, group_of
+from pgworld.isolation import torch_world
 from pgworld.options import Options
 from pgworld.patching import Patches, find
 from pgworld.rank_sets import format_ranks
@@ -58,7 +58,6 @@ class Connections:
         self._options, self._rank, self._store, self._ledger = options, rank, store, ledger
         self._device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" else None
         self._helper = find(f"{_C10D}:_new_process_group_helper")
-        self._shutdown = dist.ProcessGroup.shutdown
         self.by_handle: dict[Any, Connection] = {}
         self._default = self._new(
             Label("default", "default", "the default group", range(options.world_size)), backend
@@ -75,14 +74,8 @@ class Connections:
             connection.backend, connection.handle, self.by_handle[group] = its_backend, group, connection
 
     def _new(self, label: Label, backend: str, **settings: Any) -> Connection:
-        return Connection(
-            label,
-            Member(
-                group_of(label), group_of(label).member(self._rank).endpoint, label.ranks.index(self._rank), 0
-            ),
-            backend,
-            settings,
-        )
+        shared = group_of(label).member(self._rank)  # Its counters are not this connection's to change.
+        return Connection(label, Member(shared.group, shared.endpoint, shared.rank, 0), backend, settings)
 
     def _connect(self, connection: Connection) -> None:
         """Waits for the other members."""
@@ -103,13 +96,9 @@ class Connections:
         self, connection: Connection, name: str, backend: str, store: Any, tag: str | None = None
     ) -> None:
         group = connection.handle
-        group._set_group_name(name)
-        _world.pg_map[group], _world.pg_names[group] = (backend, store), name
-        _world.pg_group_ranks[group] = dict(connection.member.group.rank_of)
+        torch_world.enter_group(_world, group, name, dict(connection.member.group.rank_of), tag)
+        _world.pg_map[group] = (backend, store)
         _world.pg_backend_config[group] = str(dist.BackendConfig(dist.Backend(connection.backend)))
-        _world.pg_to_tag[group] = f"user:{tag}" if tag else f"ptd:{name}"
-        for key in [_world.pg_to_tag[group]] if tag else ["", _world.pg_to_tag[group]]:
-            _world.tags_to_pg.setdefault(key, []).append(group)
         find(f"{_C10D}:_register_process_group")(name, group)
 
     def provide_default_group(self, backend: str | None = None) -> None:
@@ -176,12 +165,7 @@ class Connections:
 
     def _init_process_group(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         given = creation.named_arguments(original, args, kwargs)
-        for name, actual in (("world_size", self._options.world_size), ("rank", self._rank)):
-            if given.get(name) not in (None, -1, actual):
-                raise UsageError(
-                    f"init_process_group was given {name}={given[name]!r}, but here it is {actual}. "
-                    "Leave it out, or take it from the environment."
-                )
+        creation.check_identity(given, self._rank, self._options.world_size)
         if _world.default_pg is not None and self._initialised_itself:
             raise ValueError("trying to initialize the default process group twice!")
         self.provide_default_group(dist.Backend(given.get("backend") or self._default.backend))
@@ -217,7 +201,8 @@ class Connections:
         # Beside NCCL, a program asks for Gloo in order to move tensors that are on the CPU.
         backend = asked if self._device and "gloo" in asked else self._default.backend
         wanted = ("timeout", "backend_options") if asked == backend else ("timeout",)
-        label = _label(key, description if description != "undefined" else series if local else name, ranks)
+        undescribed = series if local else name
+        label = _label(key, undescribed if description == "undefined" else description, ranks)
         connection = self._new(label, backend, **{k: given[k] for k in wanted if given.get(k) is not None})
         self._connect(connection)
         connection.handle._set_group_desc(description)

@@ -72,9 +72,8 @@ class Kernels:
             entry = ledger.issue(call, connection.label)
             outputs, finish = arguments[0], None
             strided = device == "cpu" and not all(map(Tensor.is_contiguous, call.tensors()))
-            if strided and not own_process.is_registered(
-                connection.backend
-            ):  # Those handle strides themselves.
+            # pgworld's own backends handle strides themselves.
+            if strided and not own_process.is_registered(connection.backend):
                 arguments, finish = _through_copies(arguments, call.writes)
             if not ledger.options.trace_data:
                 call.inputs = call.outputs = []

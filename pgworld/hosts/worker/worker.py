@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 
 from pgworld.collectives import groups, recording
-from pgworld.collectives.backend import load_backend
+from pgworld.collectives.backend import backend_class
 from pgworld.errors import BackendUnavailableError, UsageError
+from pgworld.failures import linked, without_own_frames
 from pgworld.hosts import meeting
 from pgworld.hosts.shipping import exceptions
 from pgworld.hosts.shipping.pickling import PeerPickler, Remote, ResultPickler, refusal
@@ -33,7 +34,6 @@ from pgworld.options import Options
 from pgworld.patching import Patches
 from pgworld.per_rank import safe_repr
 from pgworld.scheduler import Unwind
-from pgworld.source import without_own_frames
 
 _RETURN_ADVICE = "It cannot leave the rank's process; take from it what you need, such as a state_dict()."
 
@@ -77,10 +77,7 @@ class Worker:
             undo.enter_context(_borrowed_process(placement))
             if placement.folder:  # The process that made it may not live to remove it.
                 undo.callback(shutil.rmtree, placement.folder, ignore_errors=True)
-            kind: Any = (
-                options.backend if isinstance(options.backend, type) else load_backend(options.backend_name)
-            )
-            backend, store = kind.torch_backend(options), placement.store
+            backend, store = backend_class(options).torch_backend(options), placement.store
             if not isinstance(store, dist.Store):
                 store = dist.TCPStore(*store, wait_for_workers=False)
             # A store serves one call at a time, and the program's may block.
@@ -143,9 +140,7 @@ class Worker:
                     watch.stop(Verdict("failure"))
                     report.error = self._dumps(self._scopes.explain(error))
                 # A peer's cut may get here before this rank's own watch does.
-                report.stack = watch.stack or "".join(
-                    traceback.format_tb(without_own_frames(error.__traceback__))
-                )
+                report.stack = watch.stack or "".join(traceback.format_tb(linked(without_own_frames(error))))
         report.verdict = watch.verdict()
         report.broken = self._kernels.broken or ledger.stopping
         report.calls, report.call_count = ledger.take_trace()
