@@ -7,6 +7,7 @@ all made in one call into C, with the collector off.
 
 import gc
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain, compress
@@ -26,7 +27,7 @@ def _in_one_go(*steps: Callable[[], object]) -> None:
 
 
 def innermost_frames(threads: Iterable[int] | None = None) -> dict[int, FrameType]:
-    """By thread. It is safe to follow `f_back` from those of `threads`, which by default are all."""
+    """Of each other thread. It is safe to follow `f_back` from those of `threads`, by default all."""
     innermost: dict[int, FrameType] = {}
     frames: list[FrameType] = []
     chosen = chain.from_iterable([innermost if threads is None else list(threads)])
@@ -35,6 +36,9 @@ def innermost_frames(threads: Iterable[int] | None = None) -> dict[int, FrameTyp
         partial(frames.extend, filter(None, map(innermost.get, chosen))),
         partial(frames.extend, filter(None, map(attrgetter("f_back"), frames))),
     )
+    # This thread's own frames hold all of these. That cycle would keep the others' tensors alive.
+    del innermost[threading.get_ident()]
+    frames.clear()
     return innermost
 
 

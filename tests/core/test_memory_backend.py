@@ -194,6 +194,8 @@ def test_asynchronous_calls_return_at_once_and_sends_wait():
 def test_finished_calls_let_go_of_their_tensors():
     from torch.distributed import _functional_collectives as functional
 
+    # The first imports torch's compiler, which leaves its callers' frames in a cycle.
+    functional.all_gather_tensor(torch.ones(2), 0, dist.group.WORLD).wait()
     gc.disable()
     tensors = [torch.ones(2) for _ in range(4)]
     references = list(map(weakref.ref, tensors))

@@ -2,10 +2,11 @@
 
 import gc
 import threading
+import weakref
 
 import pytest
 
-from pgworld.scheduler.stacks import innermost_frame
+from pgworld.scheduler.stacks import innermost_frame, innermost_frames
 
 DEPTH = 40
 
@@ -54,7 +55,29 @@ def test_a_stack_is_whole_even_if_its_thread_moves_on_during_a_collection():
 def test_the_collector_is_left_as_it_was(switch):
     switch()
     try:
-        innermost_frame(threading.get_ident())
+        innermost_frames()
         assert gc.isenabled() == (switch is gc.enable)
+    finally:
+        gc.enable()
+
+
+def test_looking_at_a_stack_keeps_none_of_its_variables_alive():
+    arrived, go_on, seen = threading.Event(), threading.Event(), []
+
+    def hold():
+        variable = threading.Event()
+        seen.append(weakref.ref(variable))
+        arrived.set()
+        go_on.wait()
+
+    thread = threading.Thread(target=hold)
+    thread.start()
+    arrived.wait()
+    gc.disable()
+    try:
+        found = thread.ident in innermost_frames()
+        go_on.set()
+        thread.join()
+        assert found and seen[0]() is None
     finally:
         gc.enable()
