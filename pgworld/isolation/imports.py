@@ -4,14 +4,15 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from pgworld.failures import entries_of, origin_at
 from pgworld.isolation.rank import current_state
 from pgworld.isolation.slots import ABSENT, Spread, attribute_slot, item_slot, same
+from pgworld.isolation.torch_world import local
 from pgworld.patching import Patches
 from pgworld.source import Origin, find_site, origin_of
 
@@ -19,17 +20,13 @@ if TYPE_CHECKING:
     from pgworld.isolation.world_state import Isolation
 
 
-class _Depth(threading.local):
-    shared = 0
-
-
 class Imports:
     def __init__(self, isolation: "Isolation", private_packages: Sequence[str]) -> None:
         self._isolation = isolation
         self._private_packages = tuple(f"{name}." for name in private_packages)
         self._installed_packages = set(sys.stdlib_module_names)
-        self._depth = _Depth()
         self._imported_by_name: set[tuple[Any, ModuleType]] = set()
+        self._imported_by_one: set[str] = set()
         self.private: set[str] = set()
         for name in list(sys.modules) if private_packages else ():
             if f"{name}.".startswith(self._private_packages) and not _is_native(sys.modules[name]):
@@ -37,7 +34,7 @@ class Imports:
 
     @property
     def importing_for_all(self) -> bool:
-        return self._depth.shared > 0
+        return local.imports_for_all > 0
 
     def load(self, name: str, load: Callable[[], ModuleType]) -> ModuleType:
         if name in sys.modules:
@@ -52,7 +49,14 @@ class Imports:
             self._make_private(name)
             with contextlib.suppress(AttributeError, ImportError, SyntaxError):
                 self._isolation.bindings.extend(spec.loader.get_code(name), spec.parent)
-        return load()
+        try:
+            module = load()
+        except Exception as error:
+            if name in self._imported_by_one:
+                _blame_shared_package(error, name)
+            raise
+        self._imported_by_one.add(name)
+        return module
 
     def _bind_import_by_name(self, module: ModuleType) -> None:
         """`importlib.import_module` has found one of the caller's modules, which no bytecode names."""
@@ -92,16 +96,27 @@ class Imports:
     @contextlib.contextmanager
     def _for_all(self) -> Iterator[None]:
         outermost, began = not self.importing_for_all, time.perf_counter()
-        self._depth.shared += 1
+        local.imports_for_all += 1
         try:
             with self._isolation.swapper.on_behalf_of_all() if outermost else contextlib.nullcontext():
                 yield
         finally:
-            self._depth.shared -= 1
+            local.imports_for_all -= 1
             if outermost:
                 self._isolation.catch_up()
                 if state := current_state():
                     state.clock_origin += time.perf_counter() - began  # It was not this rank's work alone.
+
+
+def _blame_shared_package(error: Exception, module: str) -> None:
+    """A package's registry refuses a second entry under one name, and ranks each make theirs."""
+    innermost = entries_of(error)[-1]
+    package = innermost.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+    if origin_at(innermost) == Origin.INSTALLED and not hasattr(error, "__notes__"):
+        error.add_note(
+            f"Another rank has imported {module} already, and ranks share the installed package {package}. "
+            f"If that is the cause, pass private_modules=[{package!r}], or import {module} outside the world."
+        )
 
 
 def _is_native(module: ModuleType | None) -> bool:

@@ -5,7 +5,7 @@ import copy
 import enum
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import setitem
 from types import ModuleType
@@ -167,6 +167,11 @@ def contents(path: str, required: bool = True) -> Declaration:
 def switch(getter: str, setter: str, required: bool = True) -> Declaration:
     """State behind a pair of functions."""
     return _declare(getter, lambda: Slot(find(getter), find(setter)), required)
+
+
+def once_imported(module: str, *paths: str) -> list[Declaration]:
+    """Attributes that `module` patches for a while, whoever they belong to."""
+    return [replace(setting(path, required=False), module=module) for path in paths]
 
 
 def fixed(slot: Slot) -> Declaration:

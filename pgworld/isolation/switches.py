@@ -1,5 +1,7 @@
 """torch's process-wide switches that live in C++."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ _PLAIN = (
     "math_sdp_allow_fp16_bf16_reduction",
     "cublas_allow_fp16_accumulation",
     "warnAlways",
+    "qengine",
 )
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
 _PRECISIONS = [("generic", "all")] + [
@@ -56,6 +59,10 @@ def _write_precision(precision: tuple[Any, ...]) -> None:
             _C._set_fp32_precision_setter(*place, value)
 
 
+def _with_pair(setter: Callable[[bool, bool], None], flags: tuple[bool, bool]) -> None:
+    setter(*flags)
+
+
 _PRECISION = Slot(_read_precision, _write_precision)
 _SETTERS = {f"_set_{name}": f"_get_{name}" for name in _PLAIN}
 _SETTERS |= {f"_set_sdp_use_{kernel}": f"_get_{kernel}_sdp_enabled" for kernel in _ATTENTION_KERNELS}
@@ -68,7 +75,10 @@ _BY_SETTER |= {
     for name in ("float32_matmul_precision", "fp32_precision_setter", "cublas_allow_tf32", "cudnn_allow_tf32")
 }
 
-
+_BY_SETTER |= {
+    f"_set_{name}": Slot(find(f"torch._C:_get_{name}"), partial(_with_pair, find(f"torch._C:_set_{name}")))
+    for name in (f"cublas_allow_{kind}_reduced_precision_reduction" for kind in ("fp16", "bf16"))
+}
 ON_USE = {f"torch._C:{setter}": [fixed(slot)] for setter, slot in _BY_SETTER.items()}
 # The properties of torch.backends took hold of their setters when torch was imported.
 _PROPERTIES = [

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import sys
 import warnings
 import weakref
@@ -20,8 +21,10 @@ from pgworld.isolation.slots import (
     contents,
     fixed,
     item_slot,
+    once_imported,
     private,
     setting,
+    switch,
 )
 from pgworld.patching import find
 
@@ -38,7 +41,21 @@ _MODULE_HOOKS = (
     "module_registration_hooks",
     "parameter_registration_hooks",
 )
+_MODELING = "transformers.modeling_utils"
+_MODELING_NAMES = (
+    "PreTrainedModel.init_weights",
+    "PreTrainedModel.tie_weights",
+    "_is_quantized",
+    "_is_ds_init_called",
+)
+_INITIALISERS = [
+    f"{module.__name__}:{name}"
+    for module in (torch.nn.init, torch.nn.modules.activation, torch.nn.modules.transformer)
+    for name in vars(module)
+    if name.endswith("_") and not name.startswith("_") and hasattr(torch.nn.init, name)
+]
 _DEBUG_HOOKS = ("_DISPATCH_RECORD_HOOKS", "_DISPATCH_LOG_HOOKS", "_DISPATCH_PRE_LOG_HOOKS")
+_set_umask = os.umask
 
 
 def _set_warning_filters(filters: list[Any]) -> None:
@@ -68,6 +85,11 @@ def _context_parallel_rules() -> Slot:
                 table[op] = rule
 
     return Slot(lambda: [table.get(op) for table, op in places], write)
+
+
+def _read_umask() -> int:
+    _set_umask(mask := _set_umask(0o077))
+    return mask
 
 
 def _fresh(_: Any) -> dict[Any, Any]:
@@ -158,10 +180,17 @@ TABLE: list[Declaration] = [
         private(f"accelerate.state:{name}._shared_state", _fresh, Spread.NOBODY, required=False)
         for name in ("PartialState", "AcceleratorState", "GradientState")
     ),
+    *once_imported(
+        "accelerate.big_modeling", "torch.nn:Module.register_parameter", "torch.nn:Module.register_buffer"
+    ),
+    *once_imported("transformers.initialization", "torch:linspace", *_INITIALISERS),
+    *once_imported(_MODELING, *(f"{_MODELING}:{name}" for name in _MODELING_NAMES)),
     setting("lightning_utilities.core.rank_zero:rank_zero_only.rank", required=False),
 ]
 
 _PLAN_CACHES = ("all_plans", "final_save_plan", "global_plan", "metadata", "save_plan")
+_C10D = "torch._C._distributed_c10d"
+_FX_TRACING = setting("torch.fx._symbolic_trace:_is_fx_tracing_flag", required=False)
 _STEP_TRACKER = "torch.autograd.profiler:KinetoStepTracker"
 _FSDP_PROFILER = "torch.distributed.fsdp._debug_utils:SimpleProfiler"
 _AUTO_WRAP = "torch.distributed.fsdp.wrap:_ConfigAutoWrap"
@@ -181,7 +210,21 @@ ON_USE: dict[str, list[Declaration]] = {
         setting("torch.fx.traceback:should_preserve_node_meta", required=False),
         private("torch.fx.traceback:current_meta", required=False),
         setting("torch.fx.graph_module:_forward_from_src"),
-        setting("torch.fx._symbolic_trace:_is_fx_tracing_flag", required=False),
+        _FX_TRACING,
+    ],
+    "torch.fx._symbolic_trace:Tracer.trace": [
+        _FX_TRACING,
+        setting("torch.fx._symbolic_trace:CURRENT_PATCHER"),
+        setting("torch.nn:Module.__call__"),
+        setting("torch.nn:Module.__getattr__"),
+    ],
+    "os:umask": [fixed(Slot(_read_umask, _set_umask))],
+    "sys:setrecursionlimit": [fixed(Slot(sys.getrecursionlimit, sys.setrecursionlimit))],
+    "torch.distributed:set_debug_level": [switch(f"{_C10D}:get_debug_level", f"{_C10D}:set_debug_level")],
+    "torch.hub:set_dir": [setting("torch.hub:_hub_dir")],
+    "torch.multiprocessing:set_sharing_strategy": [setting("torch.multiprocessing:_sharing_strategy")],
+    "torch.utils.checkpoint:DefaultDeviceType.set_device_type": [
+        setting("torch.utils.checkpoint:DefaultDeviceType._default_device_type")
     ],
     "torch.distributed.checkpoint.default_planner:DefaultSavePlanner.__init__": [
         contents(f"torch.distributed.checkpoint.planner:SavePlanner._cached_{name}") for name in _PLAN_CACHES

@@ -1,5 +1,7 @@
 """Makes torch's `_World` singleton answer for the rank that the calling thread belongs to."""
 
+import inspect
+import sys
 import threading
 from typing import Any
 
@@ -43,6 +45,8 @@ _EMPTY = {name: type(getattr(_WORLD(), name)) for name in _FIELDS if name != _DE
 
 class _Local(threading.local):
     world: Any = None
+    imports_for_all = 0
+    """How many imports of modules that all ranks share are under way on this thread."""
 
 
 local = _Local()
@@ -61,6 +65,13 @@ def _forward(name: str) -> property:
 _ThreadLocalWorld = type("ThreadLocalWorld", (_WORLD,), {name: _forward(name) for name in _FIELDS})
 
 
+def _default_group(_: type) -> Any:
+    """`dist.group.WORLD`. A shared module that kept it, as a default argument, would keep one rank's."""
+    if local.imports_for_all and not sys._getframe(1).f_code.co_flags & inspect.CO_OPTIMIZED:
+        return None  # As before `init_process_group`. To torch, that means the caller's default group.
+    return local.world.default_pg
+
+
 def install(patches: Patches) -> None:
     # The object stays the same, because some modules import it by name.
     singleton = find(f"{_C10D}:_world")
@@ -69,6 +80,9 @@ def install(patches: Patches) -> None:
     _Local.world = process_world
     singleton.__class__ = _ThreadLocalWorld
     patches.on_undo(lambda: setattr(singleton, "__class__", type(process_world)))
+    patches.set(
+        find(f"{_C10D}:_WorldMeta"), "WORLD", find(f"{_C10D}:_WorldMeta.WORLD").getter(_default_group)
+    )
 
 
 set_registry_per_thread = find("torch._C._distributed_c10d:_set_thread_isolation_mode")

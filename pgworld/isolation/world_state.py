@@ -12,6 +12,7 @@ import torch
 from pgworld.isolation import (
     compiling,
     cuda,
+    custom_ops,
     environment,
     forward_ad,
     generators,
@@ -40,15 +41,16 @@ from pgworld.patching import Patches, is_imported
 def install(patches: Patches) -> None:
     for function, route in _ON_USE_ROUTES.items():
         patches.wrap_once_imported(function, route)
-    python = (environment, imports, lifecycle, loggers, mocks, output)
-    for kind in (*python, torch_world, mesh, compiling, profiling, intra_op, repairs, switches, forward_ad):
+    of_python = (environment, imports, lifecycle, loggers, mocks, output)
+    of_torch = (torch_world, mesh, compiling, custom_ops, profiling, intra_op, repairs, switches, forward_ad)
+    for kind in (*of_python, *of_torch):
         kind.install(patches)
 
 
 def _claim_first(rows: list[Declaration], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if state := current_state():
-        slots = tuple(filter(None, map(Declaration.resolve, rows)))
-        state.isolation.claim(slots, lambda: slots)
+        for slot in filter(None, map(Declaration.resolve, rows)):
+            state.isolation.claim(slot, partial(list, [slot]))
     return original(*args, **kwargs)
 
 

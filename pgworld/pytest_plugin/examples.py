@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, control, reporting
 from hypothesis.strategies import DataObject
 
 from pgworld.errors import UnsupportedError
-from pgworld.isolation.mocks import own_attribute
+from pgworld.isolation.claims import own_attribute
 from pgworld.pytest_plugin.on_rank import Deferred
 from pgworld.pytest_plugin.running import WorldTest
 from pgworld.scheduler import holding_turn

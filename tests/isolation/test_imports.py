@@ -130,3 +130,36 @@ def test_attributes_of_the_callers_module_however_it_is_reached(write, way):
 
     assert pgworld.run(main, world_size=2) == [(0, 0, [0], 0), (1, 1, [1], 1)]
     assert (module.old, module.seen, hasattr(module, "new")) == (None, [], False)
+
+
+@pytest.mark.torch_facing
+def test_an_installed_module_keeps_no_ranks_default_group(write):
+    text = """if True:
+        import torch.distributed as dist
+        def rank(group=dist.group.WORLD): return dist.get_rank(group)
+        class Scaler:
+            def __init__(self, group=dist.GroupMember.WORLD): self.rank = dist.get_rank(group)
+    """
+    write("defaults.py", text, "site-packages")
+
+    def main():
+        import defaults
+
+        return defaults.rank(), defaults.Scaler().rank, dist.group.WORLD.rank()
+
+    assert pgworld.run(main, world_size=3) == [(rank,) * 3 for rank in range(3)]
+
+
+def test_a_second_registration_with_an_installed_package_is_explained(write):
+    text = "names = set()\ndef add(name):\n    assert name not in names\n    names.add(name)\n"
+    write("registry.py", text, "site-packages")
+    write("entries.py", "import registry\nregistry.add('mine')\n")
+
+    def main():
+        import entries
+
+        return entries.registry.names
+
+    with pytest.raises(AssertionError, match=r"private_modules=\['registry'\]"):
+        pgworld.run(main, world_size=2)
+    assert pgworld.run(main, world_size=2, private_modules=["registry"]) == [{"mine"}] * 2

@@ -93,3 +93,22 @@ def inductor():
         return y - dist.get_rank()
 
     return torch.compile(function, fullgraph=True)(torch.arange(3.0)).tolist()
+
+
+def patches_that_span_a_collective():
+    import contextlib
+
+    from accelerate import init_empty_weights
+    from transformers.initialization import no_init_weights
+
+    def layer():
+        torch.manual_seed(0)
+        made = torch.nn.Linear(2, 2)
+        return made.weight.device.type, torch.rand(1).item()  # Initialising draws from the generator.
+
+    with [contextlib.nullcontext, init_empty_weights, no_init_weights][dist.get_rank() % 3]():
+        dist.barrier()
+        inside = layer()
+        dist.barrier()
+    dist.barrier()
+    return inside, layer()

@@ -220,3 +220,14 @@ def sharded_tensors():
     tensor.local_tensor().mul_(dist.get_rank())
     tensor.gather(0, whole := None if dist.get_rank() else torch.zeros(8))
     return dist.get_rank() or whole.tolist()
+
+
+def symbolic_tracing_on_some_ranks():
+    class Waits(torch.nn.Sequential):
+        def forward(self, x):
+            dist.barrier()
+            return super().forward(x)
+
+    model = Waits(torch.nn.ReLU())
+    made = torch.fx.symbolic_trace(model) if dist.get_rank() % 2 else model(torch.ones(1))
+    return isinstance(made, torch.Tensor), torch.nn.ReLU()(torch.ones(1)).item()
