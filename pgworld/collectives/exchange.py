@@ -271,6 +271,7 @@ class Exchange:
 
     def _await(self, call: Call, strand: Strand, timeout: float | None) -> None:
         if not (call.done or self.scheduler.wait_until(strand, call.can_finish, _PEERS, call, timeout)):
+            call.member.endpoint.watches.pop(call, None)  # The program may give up on it now.
             raise deadlocks.timed_out(call, timeout or 0.0)
         if self._deferred:
             self.flush()

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.rpc
 
 from pgworld.collectives import work
 from pgworld.collectives.groups import members
+from pgworld.errors import UnsupportedError
 from pgworld.patching import Patches, find
 from pgworld.scheduler import current
 
@@ -83,6 +85,12 @@ def _register_builtin_hook(original: Callable[..., None], model: Any, comm_hook_
     return model.register_comm_hook(model.process_group, hook)
 
 
+def _refuse_rpc(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if current():
+        raise UnsupportedError("torch.distributed.rpc has one agent in a process; use host='processes'")
+    original(*args, **kwargs)
+
+
 def install(patches: Patches) -> None:
     group = "torch.distributed:ProcessGroup"
     patches.wrap(f"{group}._get_sequence_number_for_group", _sequence_number)
@@ -98,6 +106,8 @@ def install(patches: Patches) -> None:
     )
     sharded = "torch.distributed._shard.sharded_tensor.api"
     patches.wrap_once_imported(f"{sharded}:ShardedTensor._get_preferred_device", _preferred_device)
+    if torch.distributed.rpc.is_available():
+        patches.wrap("torch.distributed.rpc:init_rpc", _refuse_rpc)
     patches.wrap(f"{_C10D}:get_backend", _get_backend)
     patches.wrap(f"{_C10D}:_get_default_timeout", _default_timeout)
     patches.wrap("torch.distributed.c10d_logger:_get_msg_dict", _describe_failure)

@@ -17,6 +17,8 @@ class Store(dist.Store):
         super().__init__()
         self._values: dict[str, bytes] = {}
         self._waiting: dict[Strand, None] = {}
+        self._usual_timeout = self.timeout
+        """Unless the program sets another, a wait in vain is reported as a deadlock."""
 
     def set(self, key: str, value: str | bytes) -> None:
         self._values[key] = _bytes(value)
@@ -56,6 +58,7 @@ class Store(dist.Store):
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         present, strand = self._has(keys), current()
+        timeout = timeout or (None if self.timeout == self._usual_timeout else self.timeout)
         if strand is not None and not present():
             self._waiting[strand] = None
             try:

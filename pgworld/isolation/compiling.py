@@ -10,6 +10,7 @@ from typing import Any
 from pgworld.isolation.rank import current_state
 from pgworld.patching import Patches, find
 from pgworld.scheduler import current, holding_turn
+from pgworld.source import Origin, origin_of
 
 _CONVERT = "torch._dynamo.convert_frame"
 _EVAL_FRAME = "torch._C._dynamo.eval_frame"
@@ -28,6 +29,12 @@ def forget(codes: set[CodeType]) -> None:
     """Drop a closed world's compiled code, which nobody else can use."""
     for code in codes:
         find(f"{_EVAL_FRAME}:reset_code")(code)
+
+
+def _is_left_alone(original: Callable[..., bool], subject: Any, *args: Any, **kwargs: Any) -> bool:
+    """After a graph break dynamo would compile pgworld's own frames, with one rank's state baked in."""
+    ours = isinstance(subject, CodeType) and origin_of(subject.co_filename) == Origin.PGWORLD
+    return ours or original(subject, *args, **kwargs)
 
 
 def _token() -> int | None:
@@ -109,6 +116,7 @@ def _settings_by_rank(entry_type: type, patches: Patches) -> None:
 def install(patches: Patches) -> None:
     def patch_dynamo() -> None:
         patches.wrap(f"{_CONVERT}:GuardedCode.__init__", _guard_by_rank)
+        patches.wrap("torch._dynamo.trace_rules:check", _is_left_alone)
         patches.wrap(f"{_CONVERT}:compute_cache_size", _count_own_entries)
         patches.set(find(f"{_CONVERT}:"), "compile_lock", CompileLock(find(f"{_CONVERT}:compile_lock")))
         entry_type = find("torch.utils._config_module:_ConfigEntry")

@@ -112,10 +112,15 @@ def _blame_shared_package(error: Exception, module: str) -> None:
     """A package's registry refuses a second entry under one name, and ranks each make theirs."""
     innermost = entries_of(error)[-1]
     package = innermost.tb_frame.f_globals.get("__name__", "").partition(".")[0]
-    if origin_at(innermost) == Origin.INSTALLED and not hasattr(error, "__notes__"):
+    if origin_at(innermost) in (Origin.INSTALLED, Origin.FRAMEWORK) and not hasattr(error, "__notes__"):
+        remedy = (
+            f"private_modules=[{package!r}]"
+            if origin_at(innermost) == Origin.INSTALLED
+            else "host='processes'"
+        )
         error.add_note(
-            f"Another rank has imported {module} already, and ranks share the installed package {package}. "
-            f"If that is the cause, pass private_modules=[{package!r}], or import {module} outside the world."
+            f"Another rank has imported {module} already, and ranks share the package {package}. "
+            f"If that is the cause, pass {remedy}, or import {module} outside the world."
         )
 
 

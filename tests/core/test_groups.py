@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 import pgworld
+from pgworld.isolation.rank import current_state
+from pgworld.source import Origin, origin_of
 
 pytestmark = pytest.mark.torch_facing
 
@@ -117,3 +119,24 @@ def test_another_ranks_group_is_refused():
 
     with pytest.raises(pgworld.UsageError, match="rank 0's, and cannot be used by rank 1"):
         pgworld.run(main, world_size=2)
+
+
+@pytest.mark.torch_facing
+def test_rpc_is_refused_before_it_spoils_the_process():
+    with pytest.raises(pgworld.UnsupportedError, match="host='processes'"):
+        pgworld.run(lambda: dist.rpc.init_rpc("worker", rank=dist.get_rank(), world_size=2), world_size=2)
+
+
+@pytest.mark.torch_facing
+def test_dynamo_compiles_none_of_pgworlds_frames():
+    def step(x):
+        torch._dynamo.graph_break()
+        torch.set_float32_matmul_precision("high")
+        return x + dist.get_world_size(dist.new_group())
+
+    def main():
+        result = torch.compile(step, backend="eager")(torch.ones(1)).item()
+        return result, {origin_of(code.co_filename) for code in current_state().isolation.compiled}
+
+    for result, origins in pgworld.run(main, world_size=2):
+        assert result == 3 and Origin.USER in origins and Origin.PGWORLD not in origins

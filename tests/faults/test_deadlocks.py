@@ -126,3 +126,16 @@ def test_the_other_ranks_hold_still_at_a_breakpoint(stop, tmp_path):
         timeout=120,
     )
     assert "seen 40 []" in result.stdout and "done [40, 41]" in result.stdout, result.stderr
+
+
+def test_a_program_may_give_up_after_its_own_timeout():
+    def main():
+        store, short = dist.distributed_c10d._get_default_store(), datetime.timedelta(seconds=5)
+        with pytest.raises(RuntimeError, match="timed out"):
+            dist.irecv(torch.ones(1), 1 - dist.get_rank()).wait(short)
+        store.set_timeout(short)
+        with pytest.raises(dist.DistStoreError):
+            store.get("never set")
+        return dist.get_world_size()
+
+    assert pgworld.run(main, world_size=2) == [2, 2]
