@@ -15,7 +15,7 @@ from pgworld.errors import CollectiveError, Error, InjectedFault, RunTimeoutErro
 from pgworld.faults import Fault
 from pgworld.hosts.base import Host, Job, Outcome, rank_to_show, timed_out
 from pgworld.hosts.hooks import hooks
-from pgworld.isolation import leftovers, output
+from pgworld.isolation import compiled_autograd, leftovers, output
 from pgworld.isolation.copies import Survey
 from pgworld.isolation.rank import RankState
 from pgworld.isolation.world_state import Isolation
@@ -164,6 +164,7 @@ class ThreadHost(Host):
             elif isinstance(error, InjectedFault) and state.rank in self.exchange.faults.lost:
                 outcome.results[state.rank] = error
             else:
+                compiled_autograd.explain(error)
                 outcome.failures[state.rank] = error
                 self.scheduler.fail(error, at_once=False)
 

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from pgworld.isolation.claims import own_attribute, own_item, own_slot
+from pgworld.isolation.loggers import write_level
 from pgworld.isolation.rank import current_state
 from pgworld.isolation.slots import Slot, Spread, same
 from pgworld.patching import Patches, find
@@ -92,12 +93,7 @@ def _mock_dict(patcher: Any) -> None:
 
 def _own_level(logger: logging.Logger) -> None:
     """A world does this itself for every logger but torch's."""
-
-    def write(level: int) -> None:
-        if logger.level != level:
-            logger.level = level
-            find("logging:Logger.manager._clear_cache")()
-
+    write = partial(write_level, logger)
     logger.setLevel(logger.level)  # If the world is going to swap this logger, it must start now.
     own_slot(("level", id(logger)), Slot(partial(getattr, logger, "level"), write, same, Spread.NOBODY))
 

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
-from pgworld.isolation import environment, generators, switches
+from pgworld.isolation import environment, figure_tables, generators, switches
 from pgworld.isolation.slots import (
     Declaration,
     Slot,
     Spread,
     attribute_slot,
     contents,
+    contents_slot,
     fixed,
     item_slot,
     once_imported,
@@ -40,6 +41,12 @@ _MODULE_HOOKS = (
     "buffer_registration_hooks",
     "module_registration_hooks",
     "parameter_registration_hooks",
+)
+_COMPILED_AUTOGRAD = (
+    "compiled_autograd_enabled",
+    "in_compiled_autograd_region",
+    "depth",
+    "active_disable_ctx",
 )
 _MODELING = "transformers.modeling_utils"
 _MODELING_NAMES = (
@@ -85,6 +92,11 @@ def _context_parallel_rules() -> Slot:
                 table[op] = rule
 
     return Slot(lambda: [table.get(op) for table, op in places], write)
+
+
+def _compile_counters() -> Slot:
+    shared = contents_slot(find("torch._dynamo.utils:counters"))
+    return Slot(shared.read, shared.write, _fresh, Spread.NOBODY)
 
 
 def _read_umask() -> int:
@@ -173,8 +185,7 @@ TABLE: list[Declaration] = [
     setting("torch._dynamo.distributed:_COMPILE_PG"),
     setting("torch._dynamo.distributed:_GUARD_PG"),
     setting("torch._dynamo.distributed:_COMPILE_SYNC_PG", required=False),
-    setting("torch._dynamo.compiled_autograd:compiled_autograd_enabled"),
-    setting("torch._dynamo.compiled_autograd:in_compiled_autograd_region"),
+    *(setting(f"torch._dynamo.compiled_autograd:{name}") for name in _COMPILED_AUTOGRAD),
     # Libraries built on torch.distributed.
     *(
         private(f"accelerate.state:{name}._shared_state", _fresh, Spread.NOBODY, required=False)
@@ -185,6 +196,7 @@ TABLE: list[Declaration] = [
     ),
     *once_imported("transformers.initialization", "torch:linspace", *_INITIALISERS),
     *once_imported(_MODELING, *(f"{_MODELING}:{name}" for name in _MODELING_NAMES)),
+    private("matplotlib._pylab_helpers:Gcf.figs", figure_tables.new, Spread.NOBODY),
     setting("lightning_utilities.core.rank_zero:rank_zero_only.rank", required=False),
 ]
 
@@ -203,6 +215,7 @@ ON_USE: dict[str, list[Declaration]] = {
         private("torch._dynamo.pgo:_CODE_STATE", lambda _: None, Spread.NOBODY),
         private("torch._dynamo.pgo:_INIT_CODE_STATE", lambda _: None, Spread.NOBODY),
         private("torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER", lambda old: type(old)(), Spread.NOBODY),
+        Declaration("torch._dynamo.utils", _compile_counters),
         setting("torch._dynamo.convert_frame:initial_global_state"),
         setting("torch._dynamo.variables.torch_function:torch_function_mode_stack_state_mgr.stack"),
         setting("torch.compiler:_is_compiling_flag", required=False),
@@ -218,6 +231,7 @@ ON_USE: dict[str, list[Declaration]] = {
         setting("torch.nn:Module.__call__"),
         setting("torch.nn:Module.__getattr__"),
     ],
+    "logging:setLogRecordFactory": [setting("logging:_logRecordFactory")],
     "os:umask": [fixed(Slot(_read_umask, _set_umask))],
     "sys:setrecursionlimit": [fixed(Slot(sys.getrecursionlimit, sys.setrecursionlimit))],
     "torch.distributed:set_debug_level": [switch(f"{_C10D}:get_debug_level", f"{_C10D}:set_debug_level")],

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from pgworld.isolation import (
+    compiled_autograd,
     compiling,
     cuda,
     custom_ops,
@@ -42,8 +43,8 @@ def install(patches: Patches) -> None:
     for function, route in _ON_USE_ROUTES.items():
         patches.wrap_once_imported(function, route)
     of_python = (environment, imports, lifecycle, loggers, mocks, output)
-    of_torch = (torch_world, mesh, compiling, custom_ops, profiling, intra_op, repairs, switches, forward_ad)
-    for kind in (*of_python, *of_torch):
+    of_torch = (torch_world, mesh, custom_ops, profiling, intra_op, repairs, switches, forward_ad)
+    for kind in (*of_python, *of_torch, compiling, compiled_autograd):
         kind.install(patches)
 
 

@@ -1,30 +1,13 @@
-"""Gives each rank its own pyplot figures, as a process has."""
+"""Shows ranks' pyplot figures at the end of a cell."""
 
-import collections
-import functools
 import sys
-import weakref
-from typing import Any
 
-from pgworld.isolation.extending import own
-
-_figure_tables: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-def _new_figure_table(_: Any) -> Any:
-    table: Any = collections.OrderedDict()
-    _figure_tables[id(table)] = table
-    return table
-
-
-@functools.cache
-def keep_apart() -> None:
-    own("matplotlib._pylab_helpers:Gcf.figs", copy=_new_figure_table)
+from pgworld.isolation import figure_tables
 
 
 def any_open() -> bool:
     """Whether a rank that is a thread has a figure that the end of a cell should show."""
-    return any(_figure_tables.values()) and _is_inline()
+    return figure_tables.any_figure() and _is_inline()
 
 
 def show_open() -> None:

@@ -36,7 +36,6 @@ class NotebookWorld(World):
         **options: Any,
     ) -> None:
         self._shell, self._on_error = shell, on_error
-        figures.keep_apart()
         # Ranks copy the context. With ipykernel's part of it, they would speak for this cell for ever.
         context = contextvars.Context()
         for variable, value in contextvars.copy_context().items():

@@ -23,7 +23,8 @@ def _home(thread: threading.Thread) -> str:
 
 
 def is_plumbing(thread: threading.Thread) -> bool:
-    return _home(thread).startswith(_SERVICES + _COURIERS)
+    runs_tasks = type(thread).__module__ == "multiprocessing.dummy"  # A worker of a ThreadPool.
+    return not runs_tasks and _home(thread).startswith(_SERVICES + _COURIERS)
 
 
 def waits_for_peers(strand: Strand) -> bool:

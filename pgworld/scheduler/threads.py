@@ -99,6 +99,14 @@ def start_thread(original: Callable[[threading.Thread], None], thread: threading
     return None
 
 
+def start_bare_thread(original: Callable[..., int], function: Any, args: Any, kwargs: Any = None) -> int:
+    if local.strand is None:
+        return original(function, args, kwargs or {})
+    thread = threading.Thread(target=function, args=args, kwargs=kwargs, daemon=True)
+    thread.start()
+    return thread.ident or 0
+
+
 def join_thread(
     original: Callable[..., None], thread: threading.Thread, timeout: float | None = None
 ) -> None:

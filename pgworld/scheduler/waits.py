@@ -17,6 +17,7 @@ def install(patches: Patches) -> None:
     patches.wrap("threading:Condition.wait", wait_for_condition)
     patches.wrap("threading:Thread.__init__", threads.init_thread)
     patches.wrap("threading:Thread.start", threads.start_thread)
+    patches.wrap("_thread:start_new_thread", threads.start_bare_thread)
     patches.wrap("threading:Thread.join", threads.join_thread)
     patches.wrap_once_imported("pdb:Pdb.interaction", _debug)
 

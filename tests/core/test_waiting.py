@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from time import sleep as unpatched_sleep
 
 import pytest
@@ -262,3 +263,19 @@ def test_an_interrupt_stops_every_rank(stuck):
             world.run(main)
         assert world.exec("dist.barrier(); x") == [0, 1]
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+def in_thread_pool(function):
+    with ThreadPool(2) as pool:
+        return pool.apply(function)
+
+
+def in_bare_thread(function):
+    results = queue.Queue()
+    _thread.start_new_thread(lambda: results.put(function()), ())
+    return results.get()
+
+
+@pytest.mark.parametrize("run", [in_thread_pool, in_bare_thread])
+def test_threads_that_are_started_in_other_ways_belong_to_their_rank(run):
+    assert pgworld.run(lambda: run(dist.get_rank), world_size=3, timeout=60) == [0, 1, 2]

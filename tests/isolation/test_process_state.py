@@ -6,6 +6,7 @@ import gc
 import io
 import itertools
 import logging
+import logging.config
 import multiprocessing
 import os
 import signal
@@ -63,6 +64,17 @@ STATE = {
     "log handlers": (
         lambda: len(logging.root.handlers),
         lambda: logging.root.addHandler(logging.NullHandler()),
+    ),
+    "disabled logger": attribute(logging.getLogger("job"), "disabled", True),
+    "propagating logger": attribute(logging.getLogger("job"), "propagate", False),
+    "shared handler's format": (
+        lambda: logging.lastResort.formatter,
+        lambda: logging.lastResort.setFormatter(logging.Formatter()),
+    ),
+    "record factory": (logging.getLogRecordFactory, lambda: logging.setLogRecordFactory(print)),
+    "figures": (
+        lambda: len(find("matplotlib.pyplot:get_fignums")()),
+        lambda: find("matplotlib.pyplot:figure")(),
     ),
     "signal handler": (
         lambda: signal.getsignal(signal.SIGTERM),
@@ -195,3 +207,19 @@ def test_torch_still_has_each_private_name(row):
 def test_a_name_that_has_gone_is_named():
     with pytest.raises(pgworld.UnsupportedError, match=r"torch\.distributed\._gone, which torch 2\."):
         find("torch.distributed:_gone")
+
+
+def test_configuring_logging_closes_no_other_ranks_file(tmp_path):
+    bystander = logging.getLogger("bystander")
+
+    def main():
+        file = {"class": "logging.FileHandler", "filename": tmp_path / str(dist.get_rank()), "mode": "w"}
+        held = {"class": "logging.handlers.MemoryHandler", "capacity": 10, "target": "file"}
+        root = {"handlers": ["held"], "level": "INFO"}
+        logging.config.dictConfig({"version": 1, "handlers": {"file": file, "held": held}, "root": root})
+        dist.barrier()
+        logging.info("rank %d", dist.get_rank())
+        return bystander.disabled
+
+    assert pgworld.run(main, world_size=2) == [True, True] and not bystander.disabled
+    assert [(tmp_path / name).read_text() for name in "01"] == ["rank 0\n", "rank 1\n"]

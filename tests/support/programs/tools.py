@@ -231,3 +231,19 @@ def symbolic_tracing_on_some_ranks():
     model = Waits(torch.nn.ReLU())
     made = torch.fx.symbolic_trace(model) if dist.get_rank() % 2 else model(torch.ones(1))
     return isinstance(made, torch.Tensor), torch.nn.ReLU()(torch.ones(1)).item()
+
+
+def compiled_autograd_on_some_ranks():
+    import contextlib
+
+    from torch._dynamo import compiled_autograd, utils
+
+    model, compiler = network(), torch.compile(backend="eager")
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    with compiled_autograd._enable(compiler) if dist.get_rank() % 2 else contextlib.nullcontext():
+        dist.barrier()
+        model(torch.ones(WIDTH)).sum().backward()
+        dist.barrier()
+    return utils.counters["stats"]["unique_graphs"], [
+        parameter.grad.sum().item() for parameter in model.parameters()
+    ]
