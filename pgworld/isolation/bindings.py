@@ -168,4 +168,4 @@ class Bindings:
 
 
 def _is_copied(place: Place, survey: Survey) -> bool:
-    return bool(survey.owned) or (not place.local and survey.is_mutable)
+    return bool(survey.owned) or (not place.like_argument and survey.is_mutable)

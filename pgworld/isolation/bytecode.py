@@ -27,6 +27,7 @@ class Usage:
     global_loads: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
     global_stores: set[str] = field(default_factory=set)
+    cell_stores: set[str] = field(default_factory=set)
     attribute_stores: set[str] = field(default_factory=set)
     dotted_stores: set[tuple[str, ...]] = field(default_factory=set)
     """`a.b.c = ...` as `("a", "b", "c")`. The first name is empty if the object is computed."""
@@ -47,6 +48,8 @@ def usage_of(code: CodeType) -> Usage:
         if not _TAKE_NAMES.isdisjoint(code.co_names):
             usage.names |= words
             usage.imports |= words
+        if "globals" in code.co_names:
+            usage.global_stores |= {word for word in words if word.isidentifier()}
         if "setattr" in code.co_names:
             usage.attribute_stores |= words
             usage.dotted_stores |= {("", word) for word in words if word.isidentifier()}
@@ -72,6 +75,8 @@ def _read_instructions(code: CodeType, usage: Usage) -> None:
         elif not high:
             if op in _GLOBAL_STORES:
                 usage.global_stores.add(names[argument])
+            elif op == "STORE_DEREF":
+                usage.cell_stores.add(code._varname_from_oparg(argument))  # type: ignore[attr-defined]
             elif op == "IMPORT_NAME":
                 usage.imports.add(names[argument >> _FLAG_BITS[op]])
             elif op in _ATTRIBUTE_STORES:

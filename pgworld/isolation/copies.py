@@ -1,12 +1,14 @@
 """Finds out what a value holds, and copies it for a rank."""
 
 import argparse
+import ast
 import collections
 import copy
 import dataclasses
 import enum
 import functools
 import gc
+import itertools
 import operator
 import random
 import sys
@@ -37,6 +39,8 @@ _SHARED = (
     np.memmap,
     random.SystemRandom,
 )
+_LOCKS: dict[type, Any] = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_MADE_AFRESH = {ThreadPoolExecutor, itertools.count, *_LOCKS}
 _IMMUTABLE_TYPE = 1 << 8
 CACHED_FUNCTION = type(functools.cache(abs))
 
@@ -56,8 +60,10 @@ def _parts(value: Any) -> list[Any] | None:
         return None
     if issubclass(kind, torch.Tensor):
         return [value.grad if value.is_leaf else None, *vars(value).values()]
-    if issubclass(kind, (np.ndarray, *_GENERATORS)) or kind is ThreadPoolExecutor:
+    if issubclass(kind, (np.ndarray, *_GENERATORS)) or kind in _MADE_AFRESH:
         return []
+    if kind in (classmethod, staticmethod) and type(value.__func__) is CACHED_FUNCTION:
+        return _parts(value.__func__)
     if kind is CACHED_FUNCTION:
         code = getattr(value.__wrapped__, "__code__", None)
         return [value.__wrapped__] if code and origin_of(code.co_filename) == Origin.USER else None
@@ -107,6 +113,11 @@ class Survey:
                 stack += [(part, inside) for part in parts]
             elif type(value) in (list, dict, set):
                 self._flat.append(value)
+        for condition in [value for value in self.shared.values() if type(value) is threading.Condition]:
+            if lock := self.copied.pop(
+                id(vars(condition)["_lock"]), None
+            ):  # It must stay the shared condition's.
+                self.shared[id(lock)] = lock
 
     @property
     def is_mutable(self) -> bool:
@@ -154,6 +165,12 @@ def _special_copy(value: Any, memo: dict[Any, Any]) -> Any:
     """For what `copy.deepcopy` refuses or would share."""
     if isinstance(value, torch.Tensor) and not value.is_leaf:
         return copy.deepcopy(value.detach(), memo).requires_grad_()
+    if type(value) in _LOCKS:
+        return _LOCKS[type(value)]()
+    if type(value) is itertools.count:  # It cannot be copied from Python 3.14, but it shows its arguments.
+        return itertools.count(*ast.literal_eval(f"[{repr(value).removeprefix('count(')[:-1]}]"))
+    if type(value) in (classmethod, staticmethod):
+        return type(value)(_special_copy(value.__func__, memo))
     if type(value) is CACHED_FUNCTION:
         return functools.lru_cache(**value.cache_parameters())(value.__wrapped__)
     if type(value) is ThreadPoolExecutor:

@@ -58,6 +58,12 @@ class Imports:
         self._imported_by_one.add(name)
         return module
 
+    def load_by_hand(self, spec: Any) -> None:
+        """The program makes a module from a file, and may enter it in `sys.modules` itself."""
+        is_users = spec.has_location and origin_of(spec.origin) == Origin.USER
+        if is_users and not self.importing_for_all and spec.name not in {*self.private, *sys.modules}:
+            self._make_private(spec.name)
+
     def _bind_import_by_name(self, module: ModuleType) -> None:
         """`importlib.import_module` has found one of the caller's modules, which no bytecode names."""
         code = find_site(sys._getframe()).code
@@ -140,6 +146,12 @@ def _find_and_load(original: Callable[..., ModuleType], name: str, *args: Any) -
     return state.isolation.imports.load(name, lambda: original(name, *args))
 
 
+def _module_from_spec(original: Callable[[Any], ModuleType], spec: Any) -> ModuleType:
+    if state := current_state():
+        state.isolation.imports.load_by_hand(spec)
+    return original(spec)
+
+
 def _get_module_lock(original: Callable[[str], Any], name: str) -> Any:
     # With one lock for all ranks, a collective at import time would keep the others from reaching it.
     state = current_state()
@@ -151,3 +163,4 @@ def _get_module_lock(original: Callable[[str], Any], name: str) -> Any:
 def install(patches: Patches) -> None:
     patches.wrap("importlib._bootstrap:_find_and_load", _find_and_load)
     patches.wrap("importlib._bootstrap:_get_module_lock", _get_module_lock)
+    patches.wrap("importlib.util:module_from_spec", _module_from_spec)

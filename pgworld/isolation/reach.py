@@ -28,7 +28,9 @@ class Place:
     name: str
     label: str
     local: bool = False
-    """A closure or a default. Like an argument, it is copied only if it holds tensors or the like."""
+    """A closure's variable, or a function's defaults."""
+    like_argument: bool = False
+    """It is copied only if it holds tensors or the like, so that a plain list can record what ranks did."""
 
     @property
     def key(self) -> tuple[int, str]:
@@ -68,26 +70,31 @@ class Reach:
         self._handed_modules: dict[int, Any] = {}
         """Modules that code gets as values. It may assign to them through any variable."""
         self._scopes: dict[int, Any] = {}
-        self._seen: set[int] = set()
-        self._pending: list[Any] = []
+        self._seen: set[tuple[int, bool]] = set()
+        self._pending: list[tuple[Any, bool]] = []
+        """Each with whether a global led to it. Such a function's closure is as good as a global."""
 
-    def value(self, value: Any, handed: bool = True) -> Survey:
+    def value(self, value: Any, handed: bool = True, is_global: bool = False) -> Survey:
         survey = Survey(value)
         if handed:
             self.module(value)
-        self._pending += [*survey.shared.values(), *{type(part) for part in survey.copied.values()}]
+        found = (*survey.shared.values(), *{type(part) for part in survey.copied.values()})
+        self._pending += [(thing, is_global) for thing in found]
         return survey
 
     def module(self, module: Any) -> None:
         if type(module) is types.ModuleType:
             self._handed_modules[id(module)] = module
-            self._pending.append(module)
+            self._pending.append((module, True))
 
     def place(self, place: Place, assigned: bool = False) -> None:
         if self._skip(place):
             return
-        if place.key not in self.places:
-            self.places[place.key] = place, self.value(place.read(), handed=place.local)
+        known = self.places.get(place.key)
+        if known is None or known[0].like_argument > place.like_argument:
+            in_local_class = isinstance(place.holder, type) and "<locals>" in place.holder.__qualname__
+            is_global = not (place.like_argument or in_local_class)
+            self.places[place.key] = place, self.value(place.read(), place.local, is_global)
         if assigned:
             self.assigned.add(place.key)
 
@@ -124,7 +131,7 @@ class Reach:
         count = -1
         while self._pending or count != len(self.places):
             while self._pending:
-                self._follow(self._pending.pop())
+                self._follow(*self._pending.pop())
             count = len(self.places)
             for scope in list(self._scopes.values()):
                 for name in self._stores_to_unknown if id(scope) in self._handed_modules else ():
@@ -134,46 +141,47 @@ class Reach:
                         stored = name in self._attribute_stores and not hasattr(vars(scope)[name], "__get__")
                         self.place(_attribute(scope, name), assigned=stored)
 
-    def _follow(self, thing: Any, cls: type | None = None) -> None:
-        if id(thing) in self._seen:
+    def _follow(self, thing: Any, is_global: bool, cls: type | None = None) -> None:
+        if (id(thing), is_global) in self._seen:
             return
-        self._seen.add(id(thing))
+        self._seen.add((id(thing), is_global))
         kind = type(thing)
         if kind is types.FunctionType:
-            self._function(thing, cls)
+            self._function(thing, is_global, cls)
         elif kind is types.ModuleType:
             file = vars(thing).get("__file__") or next(iter(vars(thing).get("__path__", ())), None)
             if self._is_home(thing.__name__) or (file and origin_of(file) == Origin.USER):
                 self._scopes[id(thing)] = thing
         elif issubclass(kind, type) and (is_users_class(thing) or self._is_home(thing.__module__)):
-            self._pending += thing.__mro__[1:]
+            self._pending += [(other, is_global) for other in (*thing.__mro__[1:], kind)]
             if not issubclass(thing, enum.Enum):
                 self._scopes[id(thing)] = thing
             # A test class's other tests are never called, and may be many.
             for name, member in list(vars(thing).items()):
                 if not name.startswith("test") or name in self._names or issubclass(thing, torch.nn.Module):
-                    self._follow(member, thing)
+                    self._follow(member, is_global, thing)
         elif kind in (staticmethod, classmethod, property, functools.cached_property):
             for part in _DESCRIPTOR_PARTS:
-                self._follow(getattr(thing, part, None), cls)
+                self._follow(getattr(thing, part, None), is_global, cls)
 
-    def _function(self, function: types.FunctionType, cls: type | None) -> None:
+    def _function(self, function: types.FunctionType, is_global: bool, cls: type | None) -> None:
         code, title = function.__code__, function.__qualname__
-        cells = [
-            Place(cell, "cell_contents", f"{name} (used by {title})", local=True)
+        local = functools.partial(Place, local=True, like_argument=not is_global)
+        cells = {
+            name: local(cell, "cell_contents", f"{name} (used by {title})")
             for name, cell in zip(code.co_freevars, function.__closure__ or ())
-        ]
-        if origin_of(code.co_filename) != Origin.USER and not self._is_home(
-            function.__globals__.get("__name__")
-        ):
+        }
+        is_users = origin_of(code.co_filename) == Origin.USER
+        if not is_users and not self._is_home(function.__globals__.get("__name__")):
             # A library's wrapper, such as a decorator's, may lead to the user's function.
-            self._pending += [inner for cell in cells if type(inner := cell.read()) is types.FunctionType]
+            inner = [cell.read() for cell in cells.values()]
+            self._pending += [(each, is_global) for each in inner if type(each) is types.FunctionType]
             return
-        for place in cells:
-            self.place(place)
+        for name, place in cells.items():
+            self.place(place, assigned=is_global and name in usage_of(code).cell_stores)
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
-                self.place(Place(function, name, f"the defaults of {title}", local=True))
+                self.place(local(function, name, f"the defaults of {title}"))
         self.code(code, function.__globals__, function.__globals__.get("__package__") or "", cls)
 
     def _is_home(self, module: str | None) -> bool:

@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import subprocess
 import sys
 import threading
 import time
@@ -116,7 +117,7 @@ def process_state():
         random.getstate(),
         repr(np.random.get_state()),
         dict(os.environ),
-        os.popen("echo $RANK$JOB").read(),
+        subprocess.check_output("echo $RANK$JOB", shell=True, text=True),
         (os.getcwd(), os.sched_getaffinity(0), list(sys.path), list(warnings.filters), threading.enumerate()),
         (sys.excepthook, sys.stdout, time.sleep, threading.Thread.start, dist.ProcessGroup.shutdown.__doc__),
         (

@@ -6,6 +6,7 @@ import dataclasses
 import dis
 import functools
 import inspect
+import itertools
 import os
 import threading
 from typing import ClassVar
@@ -111,6 +112,80 @@ def test_globals_of_a_module_that_the_caller_imported():
         [],
         None,
     ) and "CREATED" not in globals()
+
+
+def once(function):
+    result = None
+
+    def first_result():
+        nonlocal result
+        result = function() if result is None else result
+        return result
+
+    return first_result
+
+
+class Singletons(type):
+    made: ClassVar[dict] = {}
+
+    def __call__(cls):
+        return cls.made.setdefault(cls, super().__call__())
+
+
+class Parallel(metaclass=Singletons):
+    def __init__(self):
+        self.rank = dist.get_rank()
+
+    @classmethod
+    @functools.cache
+    def cached_rank(cls):
+        return dist.get_rank()
+
+
+def remembered_rank(seen=[]):  # noqa: B006
+    seen.append(dist.get_rank())
+    return seen[0]
+
+
+def rank_in_globals():
+    return globals().setdefault("STORED_RANK", dist.get_rank())
+
+
+def rank_under_a_lock():
+    with LOCK:
+        dist.barrier()
+    return dist.get_rank()
+
+
+LOCK, TAGS, first_rank = threading.Lock(), itertools.count(5, 2), once(dist.get_rank)
+HIDDEN_STATE = {
+    "a decorator's variable": lambda: first_rank(),
+    "a metaclass": lambda: Parallel().rank,
+    "a cached class method": lambda: Parallel.cached_rank(),
+    "a mutable default": lambda: remembered_rank(),
+    "globals()": lambda: rank_in_globals(),
+    "a lock": lambda: rank_under_a_lock(),
+    "a counter": lambda: next(TAGS) - 5 + dist.get_rank(),
+}
+
+
+@pytest.mark.torch_facing
+@pytest.mark.parametrize("name", HIDDEN_STATE)
+def test_state_behind_a_modules_globals(name):
+    for _ in range(2):
+        assert pgworld.run(HIDDEN_STATE[name], world_size=3, timeout=60) == [0, 1, 2]
+
+
+def test_a_shared_condition_keeps_its_lock():
+    lock = threading.Lock()
+
+    def main(tensor, lock, condition):
+        with lock:
+            condition.notify()
+        return dist.get_rank()
+
+    arguments = (torch.ones(1), lock, threading.Condition(lock))
+    assert pgworld.run(lambda held: main(*held), arguments, world_size=2) == [0, 1]
 
 
 def test_patching_a_library_by_assignment():

@@ -1,6 +1,6 @@
 """The user's modules are imported once for each rank."""
 
-import importlib
+import importlib.util
 import os
 import sys
 
@@ -163,3 +163,17 @@ def test_a_second_registration_with_an_installed_package_is_explained(write):
     with pytest.raises(AssertionError, match=r"private_modules=\['registry'\]"):
         pgworld.run(main, world_size=2)
     assert pgworld.run(main, world_size=2, private_modules=["registry"]) == [{"mine"}] * 2
+
+
+def test_a_module_that_is_loaded_from_a_file_by_hand(tmp_path):
+    (tmp_path / "settings.py").write_text(RANK_AT_IMPORT)
+
+    def main():
+        spec = importlib.util.spec_from_file_location("by_hand", tmp_path / "settings.py")
+        sys.modules["by_hand"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        dist.barrier()
+        return importlib.import_module("by_hand").RANK
+
+    assert pgworld.run(main, world_size=3) == [0, 1, 2]
+    assert "by_hand" not in sys.modules
