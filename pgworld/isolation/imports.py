@@ -19,11 +19,15 @@ from pgworld.source import Origin, find_site, origin_of
 if TYPE_CHECKING:
     from pgworld.isolation.world_state import Isolation
 
+_ALWAYS_PRIVATE = ("loguru",)
+"""Packages that are set up once for each process, unless the caller has imported them already."""
+
 
 class Imports:
     def __init__(self, isolation: "Isolation", private_packages: Sequence[str]) -> None:
         self._isolation = isolation
-        self._private_packages = tuple(f"{name}." for name in private_packages)
+        unused = [name for name in _ALWAYS_PRIVATE if name not in sys.modules]
+        self._private_packages = tuple(f"{name}." for name in (*private_packages, *unused))
         self._installed_packages = set(sys.stdlib_module_names)
         self._imported_by_name: set[tuple[Any, ModuleType]] = set()
         self._imported_by_one: set[str] = set()

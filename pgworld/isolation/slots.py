@@ -76,6 +76,10 @@ def same(value: Any) -> Any:
     return value
 
 
+def empty_dict(_: Any) -> dict[Any, Any]:
+    return {}
+
+
 def copy_container(value: Any) -> Any:
     if type(value) in (dict, list, set):
         return value.copy()

@@ -5,14 +5,13 @@ import logging
 import os
 import sys
 import warnings
-import weakref
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from pgworld.isolation import environment, figure_tables, generators, switches
+from pgworld.isolation import environment, generators, libraries, switches
 from pgworld.isolation.slots import (
     Declaration,
     Slot,
@@ -20,9 +19,9 @@ from pgworld.isolation.slots import (
     attribute_slot,
     contents,
     contents_slot,
+    empty_dict,
     fixed,
     item_slot,
-    once_imported,
     private,
     setting,
     switch,
@@ -48,19 +47,6 @@ _COMPILED_AUTOGRAD = (
     "depth",
     "active_disable_ctx",
 )
-_MODELING = "transformers.modeling_utils"
-_MODELING_NAMES = (
-    "PreTrainedModel.init_weights",
-    "PreTrainedModel.tie_weights",
-    "_is_quantized",
-    "_is_ds_init_called",
-)
-_INITIALISERS = [
-    f"{module.__name__}:{name}"
-    for module in (torch.nn.init, torch.nn.modules.activation, torch.nn.modules.transformer)
-    for name in vars(module)
-    if name.endswith("_") and not name.startswith("_") and hasattr(torch.nn.init, name)
-]
 _DEBUG_HOOKS = ("_DISPATCH_RECORD_HOOKS", "_DISPATCH_LOG_HOOKS", "_DISPATCH_PRE_LOG_HOOKS")
 _set_umask = os.umask
 
@@ -96,16 +82,12 @@ def _context_parallel_rules() -> Slot:
 
 def _compile_counters() -> Slot:
     shared = contents_slot(find("torch._dynamo.utils:counters"))
-    return Slot(shared.read, shared.write, _fresh, Spread.NOBODY)
+    return Slot(shared.read, shared.write, empty_dict, Spread.NOBODY)
 
 
 def _read_umask() -> int:
     _set_umask(mask := _set_umask(0o077))
     return mask
-
-
-def _fresh(_: Any) -> dict[Any, Any]:
-    return {}
 
 
 TABLE: list[Declaration] = [
@@ -141,7 +123,7 @@ TABLE: list[Declaration] = [
     contents("torch.optim.optimizer:_global_optimizer_pre_hooks"),
     contents("torch.optim.optimizer:_global_optimizer_post_hooks"),
     setting("torch.nn.utils.parametrize:_cache_enabled"),
-    private("torch.nn.utils.parametrize:_cache", _fresh, Spread.NOBODY),
+    private("torch.nn.utils.parametrize:_cache", empty_dict, Spread.NOBODY),
     setting("torch.utils.checkpoint:_enable_checkpoint_early_stop"),
     setting("torch.utils.checkpoint:_checkpoint_debug_enabled"),
     setting("torch.autograd.forward_ad:_current_level"),
@@ -162,7 +144,7 @@ TABLE: list[Declaration] = [
     setting("torch.nn.parallel.distributed:DistributedDataParallel._active_ddp_module"),
     setting("torch.distributed._shard.api:_CURRENT_PROCESS_GROUP"),
     setting("torch.distributed._shard.sharded_tensor.api:_sharded_tensor_current_id"),
-    private("torch.distributed._shard.sharded_tensor.api:_sharded_tensor_map", _fresh, Spread.NOBODY),
+    private("torch.distributed._shard.sharded_tensor.api:_sharded_tensor_map", empty_dict, Spread.NOBODY),
     private("torch.distributed.checkpoint._async_process_executor:_CHECKPOINT_PROCESS", lambda _: None),
     setting("torch.distributed.fsdp._fsdp_extensions:_extensions"),
     setting("torch.distributed.fsdp._fully_shard._fully_shard:_enable_fsdp_module_new_init", required=False),
@@ -186,18 +168,7 @@ TABLE: list[Declaration] = [
     setting("torch._dynamo.distributed:_GUARD_PG"),
     setting("torch._dynamo.distributed:_COMPILE_SYNC_PG", required=False),
     *(setting(f"torch._dynamo.compiled_autograd:{name}") for name in _COMPILED_AUTOGRAD),
-    # Libraries built on torch.distributed.
-    *(
-        private(f"accelerate.state:{name}._shared_state", _fresh, Spread.NOBODY, required=False)
-        for name in ("PartialState", "AcceleratorState", "GradientState")
-    ),
-    *once_imported(
-        "accelerate.big_modeling", "torch.nn:Module.register_parameter", "torch.nn:Module.register_buffer"
-    ),
-    *once_imported("transformers.initialization", "torch:linspace", *_INITIALISERS),
-    *once_imported(_MODELING, *(f"{_MODELING}:{name}" for name in _MODELING_NAMES)),
-    private("matplotlib._pylab_helpers:Gcf.figs", figure_tables.new, Spread.NOBODY),
-    setting("lightning_utilities.core.rank_zero:rank_zero_only.rank", required=False),
+    *libraries.DECLARATIONS,
 ]
 
 _PLAN_CACHES = ("all_plans", "final_save_plan", "global_plan", "metadata", "save_plan")
@@ -211,6 +182,7 @@ _ESTIMATOR = "torch.distributed._tools.runtime_estimator:RuntimeEstimator"
 # Every row makes every hand-over slower. These are swapped only once a rank has called the function.
 ON_USE: dict[str, list[Declaration]] = {
     **switches.ON_USE,
+    **libraries.ON_USE,
     "pgworld.isolation.compiling:CompileLock.__enter__": [
         private("torch._dynamo.pgo:_CODE_STATE", lambda _: None, Spread.NOBODY),
         private("torch._dynamo.pgo:_INIT_CODE_STATE", lambda _: None, Spread.NOBODY),
@@ -251,9 +223,6 @@ ON_USE: dict[str, list[Declaration]] = {
         setting(f"{_AUTO_WRAP}.{name}") for name in ("in_autowrap_context", "kwargs", "wrapper_cls")
     ],
     f"{_ESTIMATOR}.__enter__": [setting(f"{_ESTIMATOR}.fake_mode", required=False)],
-    "tqdm.std:tqdm.__new__": [
-        private("tqdm.std:tqdm._instances", lambda _: weakref.WeakSet(), Spread.NOBODY)
-    ],
     "torch.profiler.profiler:profile.__init__": [
         setting(f"{_STEP_TRACKER}._current_step"),
         contents(f"{_STEP_TRACKER}._step_dict"),

@@ -177,3 +177,30 @@ def test_a_module_that_is_loaded_from_a_file_by_hand(tmp_path):
 
     assert pgworld.run(main, world_size=3) == [0, 1, 2]
     assert "by_hand" not in sys.modules
+
+
+def test_loguru_is_each_ranks_own(tmp_path):
+    def main():
+        from loguru import logger
+
+        logger.remove()
+        sink = logger.add(tmp_path / str(dist.get_rank()), format="{message}")
+        dist.barrier()
+        logger.info("rank {}", dist.get_rank())
+        logger.remove(sink)
+
+    pgworld.run(main, world_size=2)
+    assert [(tmp_path / name).read_text() for name in "01"] == ["rank 0\n", "rank 1\n"]
+
+
+def test_hydra_starts_on_every_rank(tmp_path):
+    (tmp_path / "job.yaml").write_text("shard: -1\n")
+
+    def main():
+        import hydra
+
+        with hydra.initialize_config_dir(str(tmp_path), version_base=None):
+            dist.barrier()
+            return hydra.compose("job", [f"shard={dist.get_rank()}"]).shard
+
+    assert pgworld.run(main, world_size=2) == [0, 1]
