@@ -1,5 +1,6 @@
 """The errors that pgworld itself raises."""
 
+import difflib
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,11 @@ class Error(RuntimeError):
 
 class UsageError(Error, ValueError):
     """pgworld was given input that it cannot act on."""
+
+    @classmethod
+    def unknown(cls, what: str, given: str, choices: Sequence[str]) -> "UsageError":
+        guess = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(given, choices, 1))
+        return cls(f"unknown {what} {given!r}; the {what}s are {', '.join(choices)}.{guess}")
 
 
 class BackendUnavailableError(Error):

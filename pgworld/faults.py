@@ -1,14 +1,10 @@
 """Faults to inject, for testing recovery code."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from pgworld.errors import UsageError
-
-OPERATIONS = (
-    *("all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"),
-    *("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "gather_into_tensor"),
-    *("barrier", "monitored_barrier", "send", "recv"),
-)
+from pgworld.operations import read_operation
 
 
 @dataclass(frozen=True)
@@ -17,13 +13,13 @@ class Fault:
 
     rank: int
     at: int = 1
-    op: str | None = None
+    op: Any = None
 
     def __post_init__(self) -> None:
         if type(self.at) is not int or self.at < 1:
             raise UsageError(f"`at` counts a rank's calls from 1, so it cannot be {self.at!r}")
-        if self.op is not None and self.op not in OPERATIONS:
-            raise UsageError(f"unknown op {self.op!r}; the operations are {', '.join(OPERATIONS)}")
+        if self.op is not None:
+            object.__setattr__(self, "op", read_operation(self.op))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """A world's options, checked once for every entry point."""
 
 import dataclasses
-import difflib
 import math
 import numbers
 import os
@@ -13,7 +12,7 @@ from typing import Any
 
 from pgworld.errors import UsageError
 from pgworld.faults import Fault
-from pgworld.rank_sets import check_ranks, parse_ranks
+from pgworld.rank_sets import read_ranks
 
 MOST_RUNNING_RANKS = 4096
 MOST_RANKS = 1 << 20
@@ -46,12 +45,7 @@ class Options:
     def parse(cls, world_size: Any, **given: Any) -> "Options":
         for name in given:
             if name not in OPTION_NAMES:
-                guess = "".join(
-                    f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, OPTION_NAMES, 1)
-                )
-                raise UsageError(
-                    f"unknown option {name!r}; the options are {', '.join(OPTION_NAMES)}.{guess}"
-                )
+                raise UsageError.unknown("option", name, OPTION_NAMES)
         world_size = _size_on(read_host(given.get("host")), world_size)
         if not _is_integer(world_size) or world_size < 1:
             raise UsageError(
@@ -114,7 +108,7 @@ def _integer(name: str, least: float = -math.inf) -> Callable[[Any, int], int]:
 def _choice(name: str, value: Any, choices: Sequence[str]) -> str:
     word = str(value).strip().lower()
     if word not in choices:
-        raise UsageError(f"unknown {name} {value!r}; the {name}s are {', '.join(choices)}")
+        raise UsageError.unknown(name, word, choices)
     return word
 
 
@@ -163,12 +157,6 @@ def _flag(name: str) -> Callable[[Any, int], bool]:
     return read
 
 
-def _ranks(value: Any, size: int) -> tuple[int, ...]:
-    if isinstance(value, str):
-        return tuple(parse_ranks(value, size))
-    return tuple(check_ranks(value if isinstance(value, Iterable) else [value], size))
-
-
 def _private_modules(value: Any, size: int) -> tuple[str, ...]:
     if isinstance(value, str):
         value = value.replace(",", " ").split()
@@ -193,7 +181,7 @@ def read_faults(value: Any, size: int) -> tuple[Fault, ...]:
     for fault in faults:
         if not isinstance(fault, Fault):
             raise UsageError(f"faults takes pgworld.Fail and pgworld.Delay objects, not {fault!r}")
-        check_ranks([fault.rank], size)
+        read_ranks([fault.rank], size)
     return faults
 
 
@@ -211,7 +199,7 @@ _READERS: dict[str, Callable[[Any, int], Any]] = {
     "schedule": _integer("schedule"),
     "strict": _flag("strict"),
     "trace_data": _flag("trace_data"),
-    "ranks": _ranks,
+    "ranks": lambda value, size: tuple(read_ranks(value, size)),
     "private_modules": _private_modules,
     "timeout": _timeout,
     "threads": _integer("threads", 1),

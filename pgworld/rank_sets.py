@@ -8,6 +8,7 @@ from typing import TypeVar
 from pgworld.errors import UsageError
 
 T = TypeVar("T")
+Ranks = Iterable[int] | int | str
 _MOST_SPANS = 8
 
 
@@ -37,7 +38,14 @@ def group_ranks(
     return list(groups.values())
 
 
-def parse_ranks(text: str, size: int) -> list[int]:
+def read_ranks(ranks: Ranks, size: int) -> list[int]:
+    """One rank, several, or text that names them, as the ranks in order without repeats."""
+    if isinstance(ranks, str):
+        return _parse_ranks(ranks, size)
+    return _check_ranks(ranks if isinstance(ranks, Iterable) else [ranks], size)
+
+
+def _parse_ranks(text: str, size: int) -> list[int]:
     """Read `1`, `0,2`, `0 2`, `[0, 1]`, `0-2`, `-1`, `::2` or `all` as ranks of a world of `size`."""
     tidy = re.sub(r"\s*:\s*", ":", re.sub(r"(?<=\d)\s*(?:-\s+|\.\.\s*|\u2013\s*)(?=\d)", "-", text))
     ranks: list[int] = []
@@ -47,17 +55,16 @@ def parse_ranks(text: str, size: int) -> list[int]:
         elif re.fullmatch(r"(-?\d+)?:(-?\d+)?(:(-?[1-9]\d*)?)?", word):
             ranks += range(size)[slice(*(int(bound) if bound else None for bound in word.split(":")))]
         elif span := re.fullmatch(r"(\d+)-(\d+)", word):
-            ends = check_ranks(map(int, span.groups()), size)
+            ends = _check_ranks(map(int, span.groups()), size)
             ranks += range(ends[0], ends[-1] + 1)
         elif re.fullmatch(r"-?\d+", word):
             ranks.append(int(word) + size if -size <= int(word) < 0 else int(word))
         else:
             raise UsageError(f"cannot read {text!r} as ranks; write them as 1, 0,2, [0,1], 0-2 or 0:4:2")
-    return check_ranks(ranks, size)
+    return _check_ranks(ranks, size)
 
 
-def check_ranks(ranks: Iterable[int], size: int) -> list[int]:
-    """The ranks in order without repeats, or a `UsageError` if there are none or one is out of range."""
+def _check_ranks(ranks: Iterable[int], size: int) -> list[int]:
     ranks = list(ranks)
     valid = f"a world of {size} has " + (f"ranks 0-{size - 1}" if size > 1 else "only rank 0")
     for rank in ranks:

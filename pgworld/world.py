@@ -19,7 +19,7 @@ from pgworld.hosts import start_host
 from pgworld.hosts.base import Host, Job, Outcome, Sink
 from pgworld.options import Options, read_faults
 from pgworld.per_rank import PerRank
-from pgworld.rank_sets import check_ranks, format_ranks, group_ranks, parse_ranks
+from pgworld.rank_sets import format_ranks, group_ranks, read_ranks
 from pgworld.scheduler import current
 from pgworld.trace import Trace
 
@@ -158,10 +158,7 @@ class World:
         running = self.options.running_ranks
         if ranks is None:
             return list(running)
-        if isinstance(ranks, str):
-            chosen = parse_ranks(ranks, self.size)
-        else:
-            chosen = check_ranks(ranks if isinstance(ranks, Iterable) else [ranks], self.size)
+        chosen = read_ranks(ranks, self.size)
         if idle := set(chosen) - set(running):
             raise UsageError(f"this world does not run {format_ranks(idle)}; it runs {format_ranks(running)}")
         return chosen

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pgworld.operations import KINDS
 from pgworld.scheduler import Strand
 from pgworld.source import Site
 
@@ -14,14 +15,6 @@ if TYPE_CHECKING:
 
 Spec = tuple[torch.dtype, torch.Size, bool | None]
 """A tensor's dtype, its shape, and whether it is contiguous (None if it is sparse)."""
-
-KINDS = {
-    "all_gather_into_tensor": "all_gather",
-    "reduce_scatter_tensor": "reduce_scatter",
-    "all_to_all_single": "all_to_all",
-    "gather_into_tensor": "gather",
-}
-"""Operations that are another's under a different layout, and so match it."""
 
 
 class Signature(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from pgworld.errors import UsageError
 from pgworld.flags import add_world_flags, world_options
 from pgworld.options import HOSTS
-from pgworld.rank_sets import parse_ranks
+from pgworld.rank_sets import read_ranks
 
 
 class _Parser(argparse.ArgumentParser):
@@ -52,4 +52,4 @@ def read_targets(line: str, world_size: int) -> list[int] | None:
     text = re.sub(r"^(--targets|-t)\b[\s=]*(?=\S)", "", without_comment(line))
     if flag := re.search(r"(?<!\S)--?[^\W\d]\S*", text):
         raise UsageError(f"unknown flag {flag[0]}: %%ranks takes only ranks, written as 1, 0,2, 0-2 or ::2")
-    return parse_ranks(text, world_size) if text else None
+    return read_ranks(text, world_size) if text else None

@@ -11,7 +11,7 @@ import pgworld
 from pgworld.errors import UsageError
 from pgworld.failures import RanksNote, exiting_as_a_process, notes_of
 from pgworld.flags import add_world_flags, spellings, world_options
-from pgworld.rank_sets import format_ranks, group_ranks, parse_ranks
+from pgworld.rank_sets import format_ranks, group_ranks, read_ranks
 from pgworld.shell.prefixing import PrefixedOutput
 from pgworld.shell.torchrun_flags import add_torchrun_flags, check_torchrun_flags, count_ranks
 from pgworld.source import Origin, origin_of
@@ -52,7 +52,7 @@ def main(arguments: argparse.Namespace) -> int:
     size = count_ranks(arguments.nproc)
     world = pgworld.World(size, **world_options(arguments))
     try:
-        world.output = output = PrefixedOutput(set(parse_ranks(arguments.shown or "all", size)))
+        world.output = output = PrefixedOutput(set(read_ranks(arguments.shown or "all", size)))
         try:
             world.run(_run_as_main, arguments.script, arguments.module, arguments.arguments, variables)
         except (Exception, SystemExit) as error:

@@ -1,32 +1,18 @@
 """`assert_collectives`: checks what a block communicates."""
 
 import contextlib
-import difflib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from pgworld.errors import UsageError
+from pgworld.operations import read_operation
 
 if TYPE_CHECKING:
     from pgworld.trace import Record
 
 __tracebackhide__ = True
-OPERATIONS = (
-    *("all_gather", "all_gather_into_tensor", "all_reduce", "all_to_all", "all_to_all_single", "barrier"),
-    *("broadcast", "gather", "gather_into_tensor", "monitored_barrier", "recv", "reduce", "reduce_scatter"),
-    *("reduce_scatter_tensor", "scatter", "send"),
-)
-_OTHER_NAMES = {
-    "isend": "send",
-    "irecv": "recv",
-    "all_gather_single": "all_gather_into_tensor",
-    "all_gather_tensor": "all_gather_into_tensor",
-    "reduce_scatter_single": "reduce_scatter_tensor",
-    "gather_single": "gather_into_tensor",
-}
-_SPELLINGS = {name.replace("_", ""): _OTHER_NAMES.get(name, name) for name in (*OPERATIONS, *_OTHER_NAMES)}
 _MOST_ROWS = 24
 
 
@@ -49,7 +35,7 @@ class Collective:
     members: Any = None
 
     def __post_init__(self) -> None:
-        self.op = _operation(self.op)
+        self.op = read_operation(self.op)
         if self.shape is not None:
             self.shape = (self.shape,) if isinstance(self.shape, int) else tuple(self.shape)
         if self.dtype is not None:
@@ -68,16 +54,6 @@ class Collective:
 
     def __str__(self) -> str:
         return _wording(self.op, self._details())
-
-
-def _operation(given: Any) -> str:
-    name = str(getattr(given, "__name__", given)).strip().lower().rpartition(".")[2]
-    if (known := _SPELLINGS.get(name.replace("_", "").replace("-", ""))) is None:
-        guess = "".join(
-            f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, OPERATIONS, 1)
-        )
-        raise UsageError(f"unknown collective {name!r}; the names are {', '.join(OPERATIONS)}.{guess}")
-    return known
 
 
 def _members(group: Any) -> tuple[int, ...]:
@@ -120,7 +96,7 @@ def assert_collectives(*calls: Any, **counts: int) -> contextlib.AbstractContext
     for name, count in counts.items():
         if not isinstance(count, int) or count < 0:
             raise UsageError(f"the count for {name} must be a whole number, not {count!r}")
-    counted = sorted(op for name, count in counts.items() for op in [_operation(name)] * count)
+    counted = sorted(op for name, count in counts.items() for op in [read_operation(name)] * count)
     expected = [call if isinstance(call, Collective) else Collective(call) for call in calls or counted]
     return _expecting(expected, ordered=not counts)
 

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
+from pgworld.operations import KINDS
 from pgworld.source import Site
 
 
@@ -48,17 +49,12 @@ class Record:
     @property
     def kind(self) -> str:
         """The operation whatever its layout: `all_gather` for `all_gather_into_tensor` too."""
-        return kind_of(self.op)
+        return KINDS.get(self.op, self.op)
 
     @property
     def source(self) -> str:
         """`train.py:31`, or `Cell In[3]:2` in IPython."""
         return _place(self.file, self.line) if self.file and self.line else ""
-
-
-@functools.cache
-def kind_of(op: str) -> str:
-    return op.removesuffix("_into_tensor").removesuffix("_tensor").removesuffix("_single")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pgworld.errors import UsageError
-from pgworld.rank_sets import check_ranks, parse_ranks
+from pgworld.operations import read_operation
+from pgworld.rank_sets import Ranks, read_ranks
 from pgworld.trace import chrome, estimate, wire
 from pgworld.trace.drawable import Drawable
 from pgworld.trace.extras import require
@@ -21,7 +22,6 @@ COLUMNS = (
     *("rank", "op", "group", "sequence_number", "shape", "dtype", "bytes", "source"),
     *("reduce_op", "root", "peer", "tag", "run", "file", "line"),
 )
-_SPELLINGS = {"isend": "send", "irecv": "recv", "receive": "recv"}
 
 
 class Trace(Drawable, Sequence[Record]):
@@ -84,8 +84,8 @@ class Trace(Drawable, Sequence[Record]):
     def where(
         self,
         *,
-        rank: Iterable[int] | int | str | None = None,
-        op: str | None = None,
+        rank: Ranks | None = None,
+        op: Any = None,
         group: str | None = None,
         run: int | range | None = None,
     ) -> "Trace":
@@ -97,15 +97,11 @@ class Trace(Drawable, Sequence[Record]):
                 dropped = 0  # They were all from earlier runs.
             records = [record for record in records if record.run in runs]
         if rank is not None:
-            if isinstance(rank, str):
-                ranks = set(parse_ranks(rank, self.world_size))
-            else:
-                ranks = set(check_ranks(rank if isinstance(rank, Iterable) else [rank], self.world_size))
+            ranks = set(read_ranks(rank, self.world_size))
             records = [record for record in records if record.rank in ranks]
         if op is not None:
-            names = {r.op: r for r in records}.values()
-            chosen = {r.op for r in names if _plain(op) in (_plain(r.op), _plain(r.kind))}
-            records = [record for record in records if record.op in chosen]
+            name = read_operation(op)
+            records = [record for record in records if name in (record.op, record.kind)]
         if group is not None:
             records = [r for r in records if r.group in (str(group), f"mesh_{group}")]
         return self._part(records, dropped)
@@ -173,8 +169,3 @@ class Trace(Drawable, Sequence[Record]):
         from pgworld.pictures import draw
 
         return draw(self, view, **options)
-
-
-def _plain(op: str) -> str:
-    word = str(op).strip().lower().removeprefix("dist.").replace("_", "").replace("-", "").replace(" ", "")
-    return _SPELLINGS.get(word, word)

@@ -1,21 +1,21 @@
 import pytest
 
 from pgworld import UsageError
-from pgworld.rank_sets import format_ranks, parse_ranks
+from pgworld.rank_sets import format_ranks, read_ranks
 
 
 @pytest.mark.parametrize(
     "text", ["0,1,2", "0 1 2", "[0, 1, 2]", "(2,1,0,)", "0-2", "0 - 2", "0..2", ":3", "0:-1", " 0-1,2 "]
 )
 def test_spellings_of_a_list(text):
-    assert parse_ranks(text, 4) == [0, 1, 2]
+    assert read_ranks(text, 4) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
     ("text", "ranks"), [("ALL", [0, 1, 2, 3]), ("::2", [0, 2]), ("-1", [3]), ("[1::2]", [1, 3])]
 )
 def test_slices(text, ranks):
-    assert parse_ranks(text, 4) == ranks
+    assert read_ranks(text, 4) == ranks
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_slices(text, ranks):
 )
 def test_refusals(text, message):
     with pytest.raises(UsageError, match=message):
-        parse_ranks(text, 4)
+        read_ranks(text, 4)
 
 
 def test_formatting_stays_short():

@@ -26,13 +26,14 @@ def test_survivors_see_a_lost_peer_and_can_regroup(schedule):
         assert world.run(still_works) == [9] * 3
 
 
-def test_a_loss_that_nobody_handles_ends_the_run():
+@pytest.mark.parametrize("op", ["send", " ISend", "dist.send", dist.isend])
+def test_a_loss_that_nobody_handles_ends_the_run(op):
     def main():
         dist.barrier()
         dist.recv(torch.ones(1), 0) if dist.get_rank() else dist.send(torch.ones(1), 1)
 
     with pgworld.World(2) as world:
-        world.inject(pgworld.Fail(0, op="send"))
+        world.inject(pgworld.Fail(0, op=op))
         with pytest.raises(dist.DistBackendError, match="closed by peer"):
             world.run(main)
         world.run(main)
@@ -59,7 +60,7 @@ def test_a_delay_changes_who_comes_first():
     assert pgworld.run(main, world_size=3, faults=[pgworld.Delay(1, seconds=0.2)])[0] == [2, 1]
 
 
-@pytest.mark.parametrize("arguments", [{"at": 0}, {"op": "allreduce"}])
+@pytest.mark.parametrize("arguments", [{"at": 0}, {"op": "all_reduse"}])
 def test_bad_faults_are_refused(arguments):
     with pytest.raises(pgworld.UsageError):
         pgworld.Fail(0, **arguments)

@@ -18,7 +18,7 @@ LAYERS = [
     "collectives",
     "isolation",
     "scheduler",
-    "trace options per_rank reprs flags failures faults rank_sets source patching errors",
+    "trace options per_rank reprs flags failures faults operations rank_sets source patching errors",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 

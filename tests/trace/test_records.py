@@ -66,6 +66,11 @@ def test_where_refuses_a_rank_that_is_not_there(trace):
         trace.where(rank=4)
 
 
+def test_where_refuses_a_misspelt_operation_rather_than_finding_nothing(trace):
+    with pytest.raises(pgworld.UsageError, match="Did you mean 'all_reduce'"):
+        trace.where(op="all_reduse")
+
+
 def test_slices_and_pickles_are_traces(trace):
     assert trace[-3:].records == trace.records[-3:]
     assert pickle.loads(pickle.dumps(trace)).records == trace.records
