@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
+TEST_PYTHON ?= $(BIN)/python
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python
 # What the torch-facing tests need beside another release of torch.
@@ -20,9 +21,9 @@ lab: $(VENV)/has-notebook
 test: $(VENV)/has-dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
-# For example: make test-torch-2.16
+# For example: make test-torch-2.16 TEST_PYTHON=python3.15
 test-torch-%: $(VENV)/has-core
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-$*
+	$(BIN)/uv venv --quiet --clear --python $(TEST_PYTHON) $(VENV)-$*
 	$(INSTALL) $(VENV)-$* "torch==$*.*" $(BARE) -e .
 	$(VENV)-$*/bin/python -m pytest -q -m torch_facing -p no:cacheprovider $$(grep -rl --include 'test_*.py' torch_facing tests) $(ARGS)
 
