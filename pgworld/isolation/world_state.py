@@ -23,6 +23,7 @@ from pgworld.isolation import (
     loggers,
     mesh,
     mocks,
+    native,
     output,
     profiling,
     repairs,
@@ -126,6 +127,7 @@ class Isolation:
     def before_run(self) -> None:
         self.swapper.spread(self._after_last_run)
         self.process_threads = torch.get_num_threads()
+        native.dismiss_callers_team()
         self.catch_up()
 
     def after_run(self) -> None:

@@ -183,3 +183,29 @@ def test_an_untested_torch_gets_one_warning():
         [sys.executable, "-Walways", "-c", program], capture_output=True, text=True, timeout=100
     )
     assert result.stderr.count("pgworld is tested with torch 2.11 to 2.16, and this is 2.17.0") == 1
+
+
+AFTER_LARGE_WORK = """
+import os, time, psutil, torch, pgworld
+
+def ranks():
+    return pgworld.run(torch.distributed.get_rank, world_size=2)
+
+torch.set_num_threads(2)
+alone = psutil.Process().num_threads()
+torch.ones(1 << 22).add_(1)
+assert psutil.Process().num_threads() > alone
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only GNU OpenMP's teams are ended")
+@pytest.mark.parametrize(
+    "then",
+    [
+        "assert ranks() == [0, 1]\nwhile psutil.Process().num_threads() > alone: time.sleep(0.01)",
+        "if not os.fork(): os._exit(ranks() != [0, 1])\nassert os.wait()[1] == 0",
+    ],
+    ids=["its idle workers end", "a forked child does not wait for them"],
+)
+def test_a_world_after_large_work_in_the_caller(then):
+    subprocess.run([sys.executable, "-c", AFTER_LARGE_WORK + then], check=True, timeout=50)
