@@ -11,6 +11,7 @@ from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from pgworld.errors import UsageError
+from pgworld.isolation.changes import Snapshot
 from pgworld.isolation.copies import Survey
 from pgworld.isolation.rank import RankState
 from pgworld.isolation.reach import Place, Reach, home_of
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 class _Binding:
     place: Place
     survey: Survey
+    snapshot: Snapshot
     slot: Slot | None
     """None in the ranks' namespace, which is swapped whole."""
 
@@ -103,7 +105,7 @@ class Bindings:
         for key, (place, survey) in reach.places.items():
             in_namespace = place.holder is namespace.shared
             binding = self._bound.get(key)
-            if binding is None or not survey.matches(binding.survey, inside_too=not in_namespace):
+            if binding is None or not Snapshot(survey, not in_namespace).matches(binding.snapshot):
                 changed.append((place, survey))
                 if binding is not None and survey.root is binding.survey.root:
                     self._forget(
@@ -133,7 +135,8 @@ class Bindings:
                     swapper.add(slot := place.slot())
                 for rank, value in zip(self._copies, values):
                     swapper.put(slot, rank.values, value)
-            self._bound[place.key] = _Binding(binding.place if binding else place, survey, slot)
+            snapshot = Snapshot(survey, inside_too=place.holder is not namespace.shared)
+            self._bound[place.key] = _Binding(binding.place if binding else place, survey, snapshot, slot)
         if changed:
             # An id means something only while its object is kept alive by a survey.
             self._forget(next(iter(self._copies.values())).keys() - self._in_use())

@@ -9,7 +9,6 @@ import enum
 import functools
 import gc
 import itertools
-import operator
 import random
 import sys
 import threading
@@ -23,10 +22,11 @@ import torch
 from pgworld.source import Origin, origin_of
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+_PLAIN = frozenset({dict, list, tuple, set, frozenset})
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _OWNED = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, np.ndarray, *_GENERATORS)
 _CONTAINERS = (
-    *(dict, list, tuple, set, frozenset, bytearray, collections.deque, collections.UserDict),
+    *(*_PLAIN, bytearray, collections.deque, collections.UserDict),
     *(types.SimpleNamespace, argparse.Namespace, functools.partial, types.MethodType),
     *(torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.utils.data.Sampler, torch.amp.GradScaler),
 )
@@ -56,6 +56,8 @@ def is_users_class(kind: type) -> bool:
 def _parts(value: Any) -> list[Any] | None:
     """What a copy of `value` would copy in turn, or None if ranks share `value`."""
     kind = type(value)
+    if kind in _PLAIN:
+        return [*value, *value.values()] if kind is dict else list(value)
     if issubclass(kind, _SHARED):
         return None
     if issubclass(kind, torch.Tensor):
@@ -77,7 +79,8 @@ def _parts(value: Any) -> list[Any] | None:
         or dataclasses.is_dataclass(kind)
         or any(issubclass(type(attribute), _OWNED[:3]) for attribute in attributes.values())
     ):
-        return [*value, *gc.get_referents(value)] if kind is dict else gc.get_referents(value)
+        # The collector leaves out keys that are strings.
+        return [*(dict.keys(value) if issubclass(kind, dict) else ()), *gc.get_referents(value)]
     return None
 
 
@@ -90,34 +93,47 @@ class Survey:
         self.shared: dict[int, Any] = {}
         self.owned: dict[int, Any] = {}
         """The tensors, modules, optimizers, arrays and generators among `copied`."""
+        self.outline: list[list[Any]] = []
+        """The parts of each copied value, except for those in `insides`."""
+        self.insides: list[list[Any]] = []
+        """The parts of what is owned, and of what that holds."""
+        self.opaque: list[Any] = []
+        """Copied values that can change although they have no parts."""
         self._flat: list[Any] = []
-        self._outline: list[Any] = []
-        self._insides: list[Any] = []
-        self._versions: list[int] = []
-        stack = [(root, False)]
-        while stack:
-            value, inside = stack.pop()
-            if type(value) in _ATOMS or id(value) in self.copied or id(value) in self.shared:
-                continue
-            parts = _parts(value)
-            if parts is None:
-                self.shared[id(value)] = value
-                continue
-            self.copied[id(value)] = value
-            if issubclass(type(value), _OWNED):
-                self.owned[id(value)], inside = value, True
-                if isinstance(value, torch.Tensor) and not value.is_inference():
-                    self._versions.append(value._version)
-            (self._insides if inside else self._outline).extend(parts)
-            if not _ATOMS.issuperset(map(type, parts)):
-                stack += [(part, inside) for part in parts]
-            elif type(value) in (list, dict, set):
-                self._flat.append(value)
+        outside: list[Any] = [root]
+        inside: list[Any] = []
+        self._visit(outside, inside, self.outline)
+        self._visit(inside, inside, self.insides)
         for condition in [value for value in self.shared.values() if type(value) is threading.Condition]:
             if lock := self.copied.pop(
                 id(vars(condition)["_lock"]), None
             ):  # It must stay the shared condition's.
                 self.shared[id(lock)] = lock
+
+    def _visit(self, pending: list[Any], inside: list[Any], found: list[list[Any]]) -> None:
+        copied, shared = self.copied, self.shared
+        while pending:
+            value = pending.pop()
+            kind, key = type(value), id(value)
+            if kind in _ATOMS or key in copied or key in shared:
+                continue
+            parts = _parts(value)
+            if parts is None:
+                shared[key] = value
+                continue
+            copied[key] = value
+            if kind not in _PLAIN and issubclass(kind, _OWNED):
+                self.owned[key] = value
+                self.insides.append(parts)
+                inside += parts
+                continue
+            found.append(parts)
+            if not _ATOMS.issuperset(map(type, parts)):
+                pending += parts
+            elif kind in (list, dict, set):
+                self._flat.append(value)
+            if kind in (bytearray, itertools.count):
+                self.opaque.append(value)
 
     @property
     def is_mutable(self) -> bool:
@@ -128,14 +144,6 @@ class Survey:
     def largest_bytes(self) -> int:
         dense = (t for t in self.owned.values() if isinstance(t, torch.Tensor) and t.layout is torch.strided)
         return max((tensor.nbytes for tensor in dense), default=0)
-
-    def matches(self, earlier: "Survey", inside_too: bool) -> bool:
-        """Whether nothing has changed. Changes inside tensors and modules count only with `inside_too`."""
-        if self.root is not earlier.root or not _identical(self._outline, earlier._outline):
-            return False
-        return not inside_too or (
-            self._versions == earlier._versions and _identical(self._insides, earlier._insides)
-        )
 
     def copy(self, copies: dict[int, Any]) -> Any:
         """A copy of the root. `copies` maps ids to the copies that exist, and gains the new ones."""
@@ -155,10 +163,6 @@ class Survey:
                 vars(memo[id(value)]).update(copy.deepcopy(dict(vars(value)), memo))
         copies.update((key, memo[key]) for key in self.copied.keys() & memo.keys())
         return result
-
-
-def _identical(these: list[Any], those: list[Any]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def _special_copy(value: Any, memo: dict[Any, Any]) -> Any:

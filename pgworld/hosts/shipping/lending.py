@@ -7,7 +7,6 @@ import collections
 import contextlib
 import dis
 import functools
-import hashlib
 import linecache
 import sys
 import types
@@ -21,6 +20,7 @@ from pgworld.hosts.shipping import scopes
 from pgworld.hosts.shipping.pickling import Pickler, refusal
 from pgworld.hosts.shipping.scopes import NAMESPACE, Parcel, Variable
 from pgworld.isolation.bytecode import usage_of
+from pgworld.isolation.changes import Snapshot, digest_of
 from pgworld.isolation.copies import Survey, is_users_class
 from pgworld.source import Origin, origin_of
 
@@ -32,6 +32,7 @@ _borrowers: collections.Counter[int] = collections.Counter()
 @dataclass
 class _Loan:
     survey: Survey
+    snapshot: Snapshot
     fingerprint: object
     needs: list[Variable]
     sent: bool
@@ -188,7 +189,8 @@ class Lender:
                 parcel.loans.append((variable, None))
             return []
         survey = Survey(self._scopes[key][name])
-        unchanged = loan is not None and survey.matches(loan.survey, inside_too=key != NAMESPACE)
+        snapshot = Snapshot(survey, inside_too=key != NAMESPACE)
+        unchanged = loan is not None and snapshot.matches(loan.snapshot)
         if loan and unchanged and not loan.sent:
             return []
         fingerprint = self._fingerprint(survey)
@@ -204,11 +206,11 @@ class Lender:
             )
         except Exception as error:
             parcel.loans.append((variable, error))  # type: ignore[arg-type]
-            self._loans[variable] = _Loan(survey, None, [], sent=False)
+            self._loans[variable] = _Loan(survey, snapshot, None, [], sent=False)
             return []
         parcel.loans.append((variable, data))
         self._kept |= keep
-        self._loans[variable] = _Loan(survey, fingerprint, needs, sent=True)
+        self._loans[variable] = _Loan(survey, snapshot, fingerprint, needs, sent=True)
         return needs
 
     def _fingerprint(self, survey: Survey) -> object:
@@ -218,7 +220,7 @@ class Lender:
         members = [id(v) for kind in classes for name, v in vars(kind).items() if name != "__slotnames__"]
         opaque = [value for value in shared if not isinstance(value, _CODE)]
         with contextlib.suppress(Exception):
-            return members, opaque and hashlib.blake2b(self._try(opaque)).digest()
+            return members, opaque and digest_of(self._try(opaque))
         return None
 
     def _submodules(self, code: types.CodeType) -> set[str]:

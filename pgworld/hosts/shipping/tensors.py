@@ -1,10 +1,11 @@
 """Pickles torch's objects without losing what plain pickle loses: views, gradients and meshes."""
 
-import ctypes
 import pickle
 from typing import Any
 
 import torch
+
+from pgworld.isolation.changes import memory_of
 
 
 def reduce(value: Any) -> Any:
@@ -14,7 +15,7 @@ def reduce(value: Any) -> Any:
         # Views have one untyped storage between them, so pickle's memo keeps them together.
         return _typed_storage, (value._untyped_storage, value.dtype)
     if kind is torch.UntypedStorage and value.device.type != "meta":
-        return _storage, (_contents(value), str(value.device))
+        return _storage, (pickle.PickleBuffer(memory_of(value)), str(value.device))
     if isinstance(value, torch.Tensor):
         if kind.__name__ == "AsyncCollectiveTensor":
             return _same, (value.wait(),)
@@ -46,15 +47,6 @@ class _Recipe:
 
     def __reduce__(self) -> Any:
         return self._recipe
-
-
-def _contents(storage: Any) -> Any:
-    on_cpu = storage.cpu()
-    if not on_cpu.nbytes():
-        return bytearray()
-    memory: Any = (ctypes.c_char * on_cpu.nbytes()).from_address(on_cpu.data_ptr())
-    memory.owner = on_cpu
-    return pickle.PickleBuffer(memory)
 
 
 def _storage(data: bytearray, device: str) -> Any:
