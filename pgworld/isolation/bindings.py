@@ -5,7 +5,7 @@ copying, and see the running rank's value wherever they were defined.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -24,10 +24,14 @@ if TYPE_CHECKING:
 @dataclass
 class _Binding:
     place: Place
-    survey: Survey
     snapshot: Snapshot
     slot: Slot | None
     """None in the ranks' namespace, which is swapped whole."""
+    outdated: bool = False
+
+    @property
+    def survey(self) -> Survey:
+        return self.snapshot.survey
 
 
 class Bindings:
@@ -48,9 +52,11 @@ class Bindings:
         self._drop_dead_closures()
         namespace = self._isolation.namespace
         shadowed = namespace.set_by_all()
+        self._forget_outdated()
         reach = Reach(
-            home_of(values[0]) if values else None,
             skip=lambda place: place.holder is namespace.shared and place.name in shadowed,
+            home=home_of(values[0]) if values else None,
+            surveyed={key: binding.survey for key, binding in self._bound.items() if not binding.outdated},
         )
         surveys = [reach.value(value) for value in values]
         for piece in code:
@@ -61,6 +67,8 @@ class Bindings:
             reach.place(binding.place)
         reach.finish()
         self._bind(reach)
+        hidden_from_ranks = [key for key, binding in self._bound.items() if binding.outdated]
+        self._drop(hidden_from_ranks)
 
         # An argument is copied afresh for each call, unless the same call also reaches it by name.
         named = {
@@ -101,16 +109,13 @@ class Bindings:
 
     def _bind(self, reach: Reach) -> None:
         namespace, swapper = self._isolation.namespace, self._isolation.swapper
-        changed: list[tuple[Place, Survey]] = []
-        for key, (place, survey) in reach.places.items():
-            in_namespace = place.holder is namespace.shared
-            binding = self._bound.get(key)
-            if binding is None or not Snapshot(survey, not in_namespace).matches(binding.snapshot):
-                changed.append((place, survey))
-                if binding is not None and survey.root is binding.survey.root:
-                    self._forget(
-                        survey.copied.keys() - survey.owned.keys() if in_namespace else survey.copied.keys()
-                    )
+        changed = [
+            (place, survey)
+            for key, (place, survey) in reach.places.items()
+            if (binding := self._bound.get(key)) is None
+            or binding.outdated
+            or survey.root is not binding.survey.root
+        ]
 
         copied = {
             key
@@ -136,14 +141,20 @@ class Bindings:
                 for rank, value in zip(self._copies, values):
                     swapper.put(slot, rank.values, value)
             snapshot = Snapshot(survey, inside_too=place.holder is not namespace.shared)
-            self._bound[place.key] = _Binding(binding.place if binding else place, survey, snapshot, slot)
+            self._bound[place.key] = _Binding(binding.place if binding else place, snapshot, slot)
         if changed:
-            # An id means something only while its object is kept alive by a survey.
-            self._forget(next(iter(self._copies.values())).keys() - self._in_use())
+            self._forget_unused()
 
-    def _forget(self, keys: Any) -> None:
+    def _forget_outdated(self) -> None:
+        """Other copies stay, so a model keeps its training when the caller alters its optimizer."""
+        outdated = {key for binding in self._bound.values() for key in binding.snapshot.outdated()}
+        for binding in self._bound.values():
+            binding.outdated = id(binding.survey.root) in outdated
+        self._forget(outdated)
+
+    def _forget(self, keys: Set[int]) -> None:
         for copies in self._copies.values():
-            for key in [*keys, 0]:
+            for key in keys:
                 copies.pop(key, None)
 
     def copy(self, survey: Survey, copies: dict[int, Any], label: str) -> Any:
@@ -159,15 +170,21 @@ class Bindings:
             ) from None
 
     def _drop_dead_closures(self) -> None:
-        for key, binding in list(self._bound.items()):
-            # The place's reference and the argument's are all that is left of a function that has gone.
-            if binding.place.local and binding.slot and sys.getrefcount(binding.place.holder) <= 2:
-                self._isolation.swapper.remove(binding.slot)
-                del self._bound[key]
-                self._forget(binding.survey.copied.keys() - self._in_use())
+        # The place's reference and the argument's are all that is left of a function that has gone.
+        local = [(key, binding.place) for key, binding in self._bound.items() if binding.place.local]
+        self._drop([key for key, place in local if sys.getrefcount(place.holder) <= 2])
 
-    def _in_use(self) -> set[int]:
-        return {key for binding in self._bound.values() for key in binding.survey.copied}
+    def _drop(self, keys: list[tuple[int, str]]) -> None:
+        for key in keys:
+            if slot := self._bound.pop(key).slot:
+                self._isolation.swapper.remove(slot)
+        if keys:
+            self._forget_unused()
+
+    def _forget_unused(self) -> None:
+        # An id means something only while its object is kept alive by a survey.
+        in_use = {key for binding in self._bound.values() for key in binding.survey.copied}
+        self._forget(next(iter(self._copies.values())).keys() - in_use)
 
 
 def _is_copied(place: Place, survey: Survey) -> bool:

@@ -53,7 +53,7 @@ def is_users_class(kind: type) -> bool:
     return origin_of(file) == Origin.USER
 
 
-def _parts(value: Any) -> list[Any] | None:
+def parts_of(value: Any) -> list[Any] | None:
     """What a copy of `value` would copy in turn, or None if ranks share `value`."""
     kind = type(value)
     if kind in _PLAIN:
@@ -65,7 +65,7 @@ def _parts(value: Any) -> list[Any] | None:
     if issubclass(kind, (np.ndarray, *_GENERATORS)) or kind in _MADE_AFRESH:
         return []
     if kind in (classmethod, staticmethod) and type(value.__func__) is CACHED_FUNCTION:
-        return _parts(value.__func__)
+        return parts_of(value.__func__)
     if kind is CACHED_FUNCTION:
         code = getattr(value.__wrapped__, "__code__", None)
         return [value.__wrapped__] if code and origin_of(code.co_filename) == Origin.USER else None
@@ -93,11 +93,11 @@ class Survey:
         self.shared: dict[int, Any] = {}
         self.owned: dict[int, Any] = {}
         """The tensors, modules, optimizers, arrays and generators among `copied`."""
-        self.outline: list[list[Any]] = []
+        self.outline: dict[int, list[Any]] = {}
         """The parts of each copied value, except for those in `insides`."""
-        self.insides: list[list[Any]] = []
+        self.insides: dict[int, list[Any]] = {}
         """The parts of what is owned, and of what that holds."""
-        self.opaque: list[Any] = []
+        self.opaque: dict[int, Any] = {}
         """Copied values that can change although they have no parts."""
         self._flat: list[Any] = []
         outside: list[Any] = [root]
@@ -110,30 +110,30 @@ class Survey:
             ):  # It must stay the shared condition's.
                 self.shared[id(lock)] = lock
 
-    def _visit(self, pending: list[Any], inside: list[Any], found: list[list[Any]]) -> None:
+    def _visit(self, pending: list[Any], inside: list[Any], found: dict[int, list[Any]]) -> None:
         copied, shared = self.copied, self.shared
         while pending:
             value = pending.pop()
             kind, key = type(value), id(value)
             if kind in _ATOMS or key in copied or key in shared:
                 continue
-            parts = _parts(value)
+            parts = parts_of(value)
             if parts is None:
                 shared[key] = value
                 continue
             copied[key] = value
             if kind not in _PLAIN and issubclass(kind, _OWNED):
                 self.owned[key] = value
-                self.insides.append(parts)
+                self.insides[key] = parts
                 inside += parts
                 continue
-            found.append(parts)
+            found[key] = parts
             if not _ATOMS.issuperset(map(type, parts)):
                 pending += parts
             elif kind in (list, dict, set):
                 self._flat.append(value)
             if kind in (bytearray, itertools.count):
-                self.opaque.append(value)
+                self.opaque[key] = value
 
     @property
     def is_mutable(self) -> bool:

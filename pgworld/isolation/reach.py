@@ -58,12 +58,20 @@ class Place:
 
 
 class Reach:
-    """Follows names from some starting points. `skip` tells it which places to leave alone."""
+    """Follows names from some starting points. `skip` tells it which places to leave alone.
 
-    def __init__(self, home: str | None = None, skip: Callable[[Place], bool] = lambda place: False) -> None:
+    `surveyed` has the surveys that still hold, by their place's key.
+    """
+
+    def __init__(
+        self,
+        skip: Callable[[Place], bool],
+        home: str | None = None,
+        surveyed: dict[tuple[int, str], Survey] | None = None,
+    ) -> None:
         self.places: dict[tuple[int, str], tuple[Place, Survey]] = {}
         self.assigned: set[tuple[int, str]] = set()
-        self._home, self._skip = home, skip
+        self._home, self._skip, self._surveyed = home, skip, surveyed or {}
         self._names: set[str] = set()
         self._attribute_stores: set[str] = set()
         self._stores_to_unknown: set[str] = set()
@@ -74,10 +82,12 @@ class Reach:
         self._pending: list[tuple[Any, bool]] = []
         """Each with whether a global led to it. Such a function's closure is as good as a global."""
 
-    def value(self, value: Any, handed: bool = True, is_global: bool = False) -> Survey:
-        survey = Survey(value)
+    def value(self, value: Any) -> Survey:
+        return self._enter(Survey(value), handed=True, is_global=False)
+
+    def _enter(self, survey: Survey, handed: bool, is_global: bool) -> Survey:
         if handed:
-            self.module(value)
+            self.module(survey.root)
         found = (*survey.shared.values(), *{type(part) for part in survey.copied.values()})
         self._pending += [(thing, is_global) for thing in found]
         return survey
@@ -94,7 +104,10 @@ class Reach:
         if known is None or known[0].like_argument > place.like_argument:
             in_local_class = isinstance(place.holder, type) and "<locals>" in place.holder.__qualname__
             is_global = not (place.like_argument or in_local_class)
-            self.places[place.key] = place, self.value(place.read(), place.local, is_global)
+            value, survey = place.read(), self._surveyed.get(place.key)
+            if survey is None or survey.root is not value:
+                survey = Survey(value)
+            self.places[place.key] = place, self._enter(survey, place.local, is_global)
         if assigned:
             self.assigned.add(place.key)
 

@@ -1,5 +1,6 @@
 """A rank's copy of a global lasts until the caller changes the original, in whatever way."""
 
+import array
 import collections
 import copy
 import itertools
@@ -12,7 +13,7 @@ import torch
 
 import pgworld
 
-held = None
+held = part = model = optimizer = None
 
 
 def shown(value):
@@ -101,3 +102,72 @@ def test_values_with_no_plain_memory_are_taken_as_unchanged(make, monkeypatch):
 
     with pgworld.World(2) as world:
         assert [world.run(count), world.run(count)] == [[1, 1], [2, 2]]
+
+
+def train():
+    optimizer.zero_grad()
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    return model.weight.item()
+
+
+@pytest.mark.parametrize(
+    ("change", "weights"),
+    [
+        (lambda: optimizer.param_groups[0].update(lr=0.5), [-1.5, -2]),
+        (lambda: model.eval(), [-2, -3]),
+        (lambda: model.weight.data.fill_(5), [4, 3]),
+        (lambda: model.load_state_dict({"weight": torch.zeros(1, 1)}), [-1, -2]),
+    ],
+    ids=["the rate", "the mode", "the weights", "the weights, to what they were"],
+)
+def test_a_model_and_its_optimizer_stay_connected_when_one_changes(pair, change, weights, monkeypatch):
+    monkeypatch.setitem(globals(), "model", torch.nn.Linear(1, 1, bias=False))
+    monkeypatch.setitem(globals(), "optimizer", torch.optim.SGD(model.parameters(), lr=1))
+    torch.nn.init.zeros_(model.weight)
+    assert pair.run(train) == [-1, -1]
+    change()
+    assert [pair.run(train), pair.run(train)] == [[weight] * 2 for weight in weights]
+
+
+def test_two_names_for_one_object_stay_so(pair, monkeypatch):
+    monkeypatch.setitem(globals(), "part", [1])
+    monkeypatch.setitem(globals(), "held", {"part": part})
+
+    def add():
+        part.append(2)
+        return copy.deepcopy(held)
+
+    assert pair.run(add) == [{"part": [1, 2]}] * 2
+    held["more"] = True
+    assert pair.run(add) == [{"part": [1, 2, 2], "more": True}] * 2
+    part.append(3)
+    assert pair.run(add) == [{"part": [1, 3, 2], "more": True}] * 2
+
+
+def test_views_that_arrive_together_share_their_memory(pair, monkeypatch):
+    monkeypatch.setitem(globals(), "held", torch.zeros(2))
+    monkeypatch.setitem(globals(), "part", held[1:])
+
+    def add():
+        part.add_(1)
+        return held.tolist()
+
+    assert pair.run(add) == [[0, 1]] * 2
+    held.fill_(5)
+    assert pair.run(add) == [[5, 6]] * 2
+
+
+def test_a_part_that_changed_is_not_carried_into_a_new_holder(pair, monkeypatch):
+    monkeypatch.setitem(globals(), "held", [inner := [torch.zeros(1)]])
+    assert pair.run(lambda: held[0][0].item()) == [0, 0]
+    inner[0].add_(1)
+    monkeypatch.setitem(globals(), "held", [inner])
+    assert pair.run(lambda: held[0][0].item()) == [1, 1]
+
+
+def test_a_change_inside_another_librarys_object(pair, monkeypatch):
+    monkeypatch.setitem(globals(), "held", {"data": [array.array("i", [1])]})
+    assert pair.run(lambda: held["data"][0].tolist()) == [[1]] * 2
+    held["data"][0].append(2)
+    assert pair.run(lambda: held["data"][0].tolist()) == [[1, 2]] * 2

@@ -10,11 +10,12 @@ import functools
 import linecache
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
+import torch
 
 from pgworld.hosts.shipping import scopes
 from pgworld.hosts.shipping.pickling import Pickler, refusal
@@ -31,11 +32,14 @@ _borrowers: collections.Counter[int] = collections.Counter()
 
 @dataclass
 class _Loan:
-    survey: Survey
     snapshot: Snapshot
     fingerprint: object
     needs: list[Variable]
     sent: bool
+
+    @property
+    def survey(self) -> Survey:
+        return self.snapshot.survey
 
 
 class _Reference:
@@ -47,19 +51,35 @@ class _Reference:
 
 
 class _Packer(Pickler):
-    """Leaves out the globals of functions, and lists them in `needs`."""
+    """Leaves out the globals of functions, and lists them in `needs`.
 
-    def __init__(self, lender: "Lender", stand_ins: Mapping[int, Any], parcel: Parcel) -> None:
-        super().__init__(stand_ins)
-        self._lender, self._parcel = lender, parcel
+    What is in `known` is sent as its id. What is in `lasting` is listed in `kept`, and so are storages,
+    since another variable in the same parcel may be a view.
+    """
+
+    def __init__(
+        self, lender: "Lender", parcel: Parcel, known: Container[int] = (), lasting: Container[int] = ()
+    ) -> None:
+        super().__init__()
+        self._lender, self._parcel, self._known, self._lasting = lender, parcel, known, lasting
         self.needs: list[Variable] = []
         self.classes: dict[int, type] = {}
+        self.kept: dict[int, Any] = {}
         self._registrations = contextlib.ExitStack()
+        if known or lasting:  # It is called for every object, down to each number.
+            self.persistent_id = self._token_of
 
-    def pack(self, value: Any, keep: dict[int, Any]) -> bytes:
+    def pack(self, value: Any) -> bytes:
         with self._registrations:
-            # The classes are known only once `value` has been pickled, and their dict is read after that.
-            return self.dumps((value, keep, _Later(self.classes)))
+            # These dicts are full only once `value` has been pickled, and are read after that.
+            return self.dumps((value, _Later(self.kept), _Later(self.classes)))
+
+    def _token_of(self, value: Any) -> int | None:
+        if id(value) in self._known:
+            return id(value)
+        if id(value) in self._lasting or (self._lasting and type(value) is torch.UntypedStorage):
+            self.kept[id(value)] = value
+        return None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, _CODE):
@@ -94,7 +114,7 @@ class _Packer(Pickler):
 
 
 class _Later:
-    def __init__(self, items: dict[int, type]) -> None:
+    def __init__(self, items: dict[int, Any]) -> None:
         self._items = items
 
     def __reduce__(self) -> Any:
@@ -112,7 +132,7 @@ class Lender:
         self._ranks_can_import = functools.cache(ranks_can_import)
         self._loans: dict[Variable, _Loan] = {}
         self._kept: dict[int, Any] = {}
-        """The tensors, modules and optimizers of which ranks have lasting copies."""
+        """The objects of which ranks have lasting copies."""
         self._sources: dict[str, list[str]] = {}
         self._classes: set[int] = set()
 
@@ -121,33 +141,23 @@ class Lender:
         parcel, items = Parcel(), list(values.values())
         before = self._loans.copy(), self._kept.copy(), self._sources.copy()
         try:
-            parcel.payload, needs = self._pickle(items, {}, {}, parcel, values)
-            needs += [(NAMESPACE, name) for piece in code for name in _global_reads(piece)]
+            parcel.payload = self._pickle(packer := _Packer(self, parcel), items, values)
+            needs = packer.needs + [(NAMESPACE, name) for piece in code for name in _global_reads(piece)]
             reached = self._lend(needs, parcel)
             for piece in code:
                 parcel.modules |= self._submodules(piece)
             # An argument is copied afresh for each call, unless the same call also reaches it by name.
             named = {key for variable in reached for key in self._loans[variable].survey.owned}
             if named and (both := named & Survey(items).owned.keys() & self._kept.keys()):
-                parcel.payload, _ = self._pickle(
-                    items, {key: _recall(key) for key in both}, {}, parcel, values
-                )
+                parcel.payload = self._pickle(_Packer(self, parcel, both), items, values)
         except BaseException:
             self._loans, self._kept, self._sources = before
             raise
         return parcel
 
-    def _pickle(
-        self,
-        value: Any,
-        known: dict[int, Any],
-        keep: dict[int, Any],
-        parcel: Parcel,
-        parts: Mapping[str, Any],
-    ) -> tuple[bytes, list[Variable]]:
-        packer = _Packer(self, known, parcel)
+    def _pickle(self, packer: _Packer, value: Any, parts: Mapping[str, Any]) -> bytes:
         try:
-            data = packer.pack(value, keep)
+            data = packer.pack(value)
         except Exception:
             for label, part in parts.items():
                 try:
@@ -158,59 +168,61 @@ class Lender:
         _borrowers.update(packer.classes.keys() - self._classes)
         self._classes |= packer.classes.keys()
         scopes.callers_classes.update(packer.classes)
-        return data, packer.needs
+        return data
 
     def _try(self, value: Any) -> bytes:
         sources = self._sources.copy()
         try:
-            return _Packer(self, {}, Parcel()).pack(value, {})
+            return _Packer(self, Parcel()).pack(value)
         finally:
             self._sources = sources
 
     def _lend(self, needs: list[Variable], parcel: Parcel) -> set[Variable]:
         # What ranks keep in their variables may call functions that an earlier run sent, so check those too.
         reached: set[Variable] = set()
+        outdated = {key for loan in self._loans.values() for key in self._outdated(loan)}
+        earlier, self._kept = self._kept, {key: v for key, v in self._kept.items() if key not in outdated}
         for pending, seen in ((needs, reached), (list(self._loans), set())):
             while pending:
                 variable = pending.pop()
                 if variable not in seen and (seen is reached or variable not in reached):
                     seen.add(variable)
-                    pending += self._update(variable, parcel)
-        in_use = {key for loan in self._loans.values() for key in loan.survey.owned}
-        parcel.forgotten = list(self._kept.keys() - in_use)
+                    pending += self._update(variable, parcel, outdated)
+        in_use = {key for loan in self._loans.values() for key in loan.survey.copied}
+        parcel.forgotten = list((earlier | self._kept).keys() - in_use)
         self._kept = {key: value for key, value in self._kept.items() if key in in_use}
         return reached & self._loans.keys()
 
-    def _update(self, variable: Variable, parcel: Parcel) -> list[Variable]:
+    def _outdated(self, loan: _Loan) -> set[int]:
+        outdated, survey = loan.snapshot.outdated(), loan.survey
+        if loan.sent and self._fingerprint(survey) != loan.fingerprint:
+            outdated |= ({id(survey.root)} | survey.outline.keys()) - survey.owned.keys()
+        return outdated
+
+    def _update(self, variable: Variable, parcel: Parcel, outdated: set[int]) -> list[Variable]:
         key, name = variable
         loan = self._loans.get(variable)
         if name not in self._scopes[key] or name == "__builtins__":
             if self._loans.pop(variable, None):
                 parcel.loans.append((variable, None))
             return []
-        survey = Survey(self._scopes[key][name])
-        snapshot = Snapshot(survey, inside_too=key != NAMESPACE)
-        unchanged = loan is not None and snapshot.matches(loan.snapshot)
-        if loan and unchanged and not loan.sent:
-            return []
-        fingerprint = self._fingerprint(survey)
-        if loan and unchanged and fingerprint == loan.fingerprint:
+        value = self._scopes[key][name]
+        if loan and value is loan.survey.root and id(value) not in outdated:
             return loan.needs
-        if loan and not unchanged and key != NAMESPACE and survey.root is loan.survey.root:
-            self._kept = {token: value for token, value in self._kept.items() if token not in survey.owned}
-        known = {token: _recall(token) for token in survey.owned.keys() & self._kept.keys()}
-        keep = {token: value for token, value in survey.owned.items() if token not in known}
+        survey = Survey(value)
+        snapshot, fingerprint = Snapshot(survey, inside_too=key != NAMESPACE), self._fingerprint(survey)
+        packer = _Packer(self, parcel, self._kept, survey.copied)
         try:
-            data, needs = self._pickle(
-                survey.root, known, keep, parcel, {f"the variable {name}": survey.root}
-            )
+            data = self._pickle(packer, value, {f"the variable {name}": value})
         except Exception as error:
             parcel.loans.append((variable, error))  # type: ignore[arg-type]
-            self._loans[variable] = _Loan(survey, snapshot, None, [], sent=False)
+            self._loans[variable] = _Loan(snapshot, None, [], sent=False)
             return []
         parcel.loans.append((variable, data))
-        self._kept |= keep
-        self._loans[variable] = _Loan(survey, snapshot, fingerprint, needs, sent=True)
+        self._kept |= packer.kept
+        # Functions in the parts that ranks have already were not seen again.
+        needs = list(dict.fromkeys(packer.needs + (loan.needs if loan and value is loan.survey.root else [])))
+        self._loans[variable] = _Loan(snapshot, fingerprint, needs, sent=True)
         return needs
 
     def _fingerprint(self, survey: Survey) -> object:
@@ -262,10 +274,6 @@ class Lender:
             if not _borrowers[token]:
                 del _borrowers[token], scopes.callers_classes[token]
         self._classes, self._loans, self._kept = set(), {}, {}
-
-
-def _recall(token: int) -> Any:
-    return scopes.recall, (token,)
 
 
 @functools.lru_cache(maxsize=4096)

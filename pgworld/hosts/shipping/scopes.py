@@ -2,6 +2,7 @@
 
 import builtins
 import importlib.util
+import io
 import linecache
 import pickle
 import sys
@@ -52,6 +53,15 @@ def importable(name: str) -> bool:
     return True
 
 
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, data: bytes, kept: dict[int, Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._kept = kept
+
+    def persistent_load(self, token: int) -> Any:
+        return self._kept[token]
+
+
 class Scopes:
     def __init__(self, starting_names: dict[str, Any]) -> None:
         global _active
@@ -77,10 +87,10 @@ class Scopes:
             linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
         importlib.invalidate_caches()
         own = self.own()
-        for token in parcel.forgotten:
-            self._kept.pop(token, None)
         for variable, data in parcel.loans:
             self._borrow(variable, data, own)
+        for token in parcel.forgotten:
+            self._kept.pop(token, None)
         self.namespace.update((name, value) for name, value in self._lent.items() if name not in own)
         for name in parcel.modules:
             importlib.import_module(name)
@@ -105,7 +115,7 @@ class Scopes:
             self._refused[variable] = data
 
     def _load(self, data: bytes) -> Any:
-        value, kept, classes = pickle.loads(data)
+        value, kept, classes = _Unpacker(data, self._kept).load()
         self._kept.update(kept)
         self._classes.update(classes)
         self.stand_ins.update((id(kind), (callers_class, (token,))) for token, kind in classes.items())
@@ -169,10 +179,6 @@ def scope(key: Hashable, identity: dict[str, Any]) -> dict[str, Any]:
     if key != NAMESPACE and "__name__" not in found:
         found.update(identity, __builtins__=builtins)
     return found
-
-
-def recall(token: int) -> Any:
-    return _active._kept[token]
 
 
 def callers_class(token: int) -> type:
