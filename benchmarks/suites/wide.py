@@ -1,4 +1,4 @@
-"""Every collective and each way of training, at sizes that nothing was tuned to. Takes about ten minutes."""
+"""Every collective and each way of training, at sizes that nothing was tuned to."""
 
 from collections.abc import Iterator
 from functools import partial
