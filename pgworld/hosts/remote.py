@@ -92,6 +92,9 @@ class RemoteHost(Host):
         self._connected = False
         answers, cause = self._answers(orders, job.sink)
         self._calls.add(self._runs, answers)
+        refused = [answer.refused for answer in answers.values() if isinstance(answer, Report)]
+        for lender in set(self._lenders.values()) if refused else ():
+            lender.take_back(set.intersection(*refused))
         self._connected = cause is None and all(
             isinstance(answer, Report) and not (answer.broken or answer.verdict)
             for answer in answers.values()

@@ -171,3 +171,17 @@ def test_a_change_inside_another_librarys_object(pair, monkeypatch):
     assert pair.run(lambda: held["data"][0].tolist()) == [[1]] * 2
     held["data"][0].append(2)
     assert pair.run(lambda: held["data"][0].tolist()) == [[1, 2]] * 2
+
+
+class Unopenable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_a_variable_that_ranks_could_not_unpickle_arrives_once_it_is_mended():
+    namespace = {"settings": {"sizes": [1, 2], "extra": Unopenable()}}
+    with pgworld.World(2, host="processes", namespace=namespace) as world:
+        with pytest.raises(pgworld.UsageError, match=r"settings cannot be unpickled.*not a number"):
+            world.exec("settings")
+        del namespace["settings"]["extra"]
+        assert world.exec("settings") == [{"sizes": [1, 2]}] * 2

@@ -188,10 +188,21 @@ class Lender:
                 if variable not in seen and (seen is reached or variable not in reached):
                     seen.add(variable)
                     pending += self._update(variable, parcel, outdated)
-        in_use = {key for loan in self._loans.values() for key in loan.survey.copied}
-        parcel.forgotten = list((earlier | self._kept).keys() - in_use)
-        self._kept = {key: value for key, value in self._kept.items() if key in in_use}
+        on_ranks = earlier.keys() | self._kept.keys()
+        self._forget_unused()
+        parcel.forgotten = list(on_ranks - self._kept.keys())
         return reached & self._loans.keys()
+
+    def take_back(self, variables: set[Variable]) -> None:
+        """No rank could unpickle these, so their parts must be sent in full the next time."""
+        for variable in variables & self._loans.keys():
+            if self._loans[variable].sent:
+                del self._loans[variable]
+                self._forget_unused()
+
+    def _forget_unused(self) -> None:
+        in_use = {key for loan in self._loans.values() for key in loan.survey.copied}
+        self._kept = {key: value for key, value in self._kept.items() if key in in_use}
 
     def _outdated(self, loan: _Loan) -> set[int]:
         outdated, survey = loan.snapshot.outdated(), loan.survey

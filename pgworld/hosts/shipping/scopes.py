@@ -121,6 +121,9 @@ class Scopes:
         self.stand_ins.update((id(kind), (callers_class, (token,))) for token, kind in classes.items())
         return value
 
+    def refused(self) -> set[Variable]:
+        return set(self._refused)
+
     def own(self) -> set[str]:
         """The names that the rank has set."""
         variables = self.namespace

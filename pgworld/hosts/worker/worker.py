@@ -20,7 +20,7 @@ from pgworld.failures import linked, without_own_frames
 from pgworld.hosts import meeting
 from pgworld.hosts.shipping import exceptions
 from pgworld.hosts.shipping.pickling import PeerPickler, Remote, ResultPickler, refusal
-from pgworld.hosts.shipping.scopes import Parcel, Scopes, importable
+from pgworld.hosts.shipping.scopes import Parcel, Scopes, Variable, importable
 from pgworld.hosts.worker import models
 from pgworld.hosts.worker.connections import Connections
 from pgworld.hosts.worker.kernels import Kernels
@@ -65,6 +65,8 @@ class Report:
     worked: float | None = None
     calls: list[tuple[Any, ...]] = field(default_factory=list)
     call_count: int = 0
+    refused: set[Variable] = field(default_factory=set)
+    """The caller's variables of which the rank could not get a copy."""
 
 
 class Worker:
@@ -124,6 +126,7 @@ class Worker:
             with contextlib.suppress(Exception):  # The ranks that take part report it.
                 if isinstance(parcel, Parcel):
                     self._open(parcel)
+            report.refused = self._scopes.refused()
             return report
         with watch.watching(ranks, self.options.timeout):
             try:
@@ -141,7 +144,7 @@ class Worker:
                     report.error = self._dumps(self._scopes.explain(error))
                 # A peer's cut may get here before this rank's own watch does.
                 report.stack = watch.stack or "".join(traceback.format_tb(linked(without_own_frames(error))))
-        report.verdict = watch.verdict()
+        report.verdict, report.refused = watch.verdict(), self._scopes.refused()
         report.broken = self._kernels.broken or ledger.stopping
         report.calls, report.call_count = ledger.take_trace()
         return report
