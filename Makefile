@@ -1,7 +1,6 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
-TEST_PYTHON ?= $(BIN)/python
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python
 # What the torch-facing tests need beside another release of torch.
@@ -21,9 +20,9 @@ lab: $(VENV)/has-notebook
 test: $(VENV)/has-dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
-# For example: make test-torch-2.16 TEST_PYTHON=python3.15
+# For example: make test-torch-2.16 PYTHON_FOR_2.16=python3.15
 test-torch-%: $(VENV)/has-core
-	$(BIN)/uv venv --quiet --clear --python $(TEST_PYTHON) $(VENV)-$*
+	$(BIN)/uv venv --quiet --clear --python $(or $(PYTHON_FOR_$*),$(BIN)/python) $(VENV)-$*
 	$(INSTALL) $(VENV)-$* "torch==$*.*" $(BARE) -e .
 	$(VENV)-$*/bin/python -m pytest -q -m torch_facing -p no:cacheprovider $$(grep -rl --include 'test_*.py' torch_facing tests) $(ARGS)
 

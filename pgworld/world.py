@@ -8,7 +8,7 @@ import linecache
 import os
 import textwrap
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, EllipsisType
 from typing import Any, Self, TypeVar
 
@@ -19,12 +19,11 @@ from pgworld.hosts import start_host
 from pgworld.hosts.base import Host, Job, Outcome, Sink
 from pgworld.options import Options, read_faults
 from pgworld.per_rank import PerRank
-from pgworld.rank_sets import format_ranks, group_ranks, read_ranks
+from pgworld.rank_sets import Ranks, format_ranks, group_ranks, read_ranks
 from pgworld.scheduler import current
 from pgworld.trace import Trace
 
 T = TypeVar("T")
-Ranks = Iterable[int] | int | str | None
 _MOST_NOTES = 4
 
 
@@ -69,7 +68,9 @@ class World:
         """Call `function(*args, **kwargs)` on every rank."""
         return self.run_on(None, function, *args, **kwargs)
 
-    def run_on(self, ranks: Ranks, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerRank[T]:
+    def run_on(
+        self, ranks: Ranks | None, function: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> PerRank[T]:
         """Like `run`, on some of the ranks."""
         if not callable(function):
             raise UsageError(
@@ -77,7 +78,7 @@ class World:
             )
         return self._submit(Job(self.choose_ranks(ranks), function, args, kwargs, sink=self.output))
 
-    def exec(self, source: str, *, ranks: Ranks = None, filename: str | None = None) -> PerRank[Any]:
+    def exec(self, source: str, *, ranks: Ranks | None = None, filename: str | None = None) -> PerRank[Any]:
         """Run source code in each rank's namespace. Returns the values of its last line, if an expression."""
         if not isinstance(source, str):
             raise UsageError(f"exec takes source code, not {type(source).__name__}. For a function, use run.")
@@ -154,7 +155,7 @@ class World:
                 raise UsageError("this world is closed; start a new one with pgworld.World(...)")
             yield self._host
 
-    def choose_ranks(self, ranks: Ranks) -> list[int]:
+    def choose_ranks(self, ranks: Ranks | None) -> list[int]:
         running = self.options.running_ranks
         if ranks is None:
             return list(running)

@@ -25,7 +25,7 @@ _SLOT = Slot(lambda: _asked["setting"], _write)
 def _set(original: Callable[..., Any], compiler: Any, dynamic: bool) -> Any:
     _asked["setting"] = before = original(compiler, dynamic)
     if state := current_state():
-        state.isolation.claim(_SLOT, lambda: [_SLOT])
+        state.isolation.claim_slot(_SLOT)
     _asked["setting"] = compiler, dynamic
     return before
 

@@ -105,9 +105,8 @@ class Survey:
         self._visit(outside, inside, self.outline)
         self._visit(inside, inside, self.insides)
         for condition in [value for value in self.shared.values() if type(value) is threading.Condition]:
-            if lock := self.copied.pop(
-                id(vars(condition)["_lock"]), None
-            ):  # It must stay the shared condition's.
+            # A shared condition's lock must stay shared too.
+            if lock := self.copied.pop(id(vars(condition)["_lock"]), None):
                 self.shared[id(lock)] = lock
 
     def _visit(self, pending: list[Any], inside: list[Any], found: dict[int, list[Any]]) -> None:
@@ -150,7 +149,8 @@ class Survey:
         if id(self.root) in copies or not self.copied:
             return copies.get(id(self.root), self.root)
         known = {key: copies[key] for key in self.copied.keys() & copies.keys()}
-        memo: dict[Any, Any] = {id(value): value.copy() for value in self._flat} | self.shared | known
+        memo: dict[Any, Any] = {id(value): value.copy() for value in self._flat if id(value) not in known}
+        memo |= self.shared | known
         memo["torch"] = copies.setdefault(0, {})  # Keeps views of one storage together.
         fresh = [value for key, value in self.copied.items() if key not in memo]
         for value in fresh:

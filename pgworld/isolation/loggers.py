@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from pgworld.isolation.rank import RankState, current_state
-from pgworld.isolation.slots import Slot, Spread, attribute_slot, contents_slot, entry_slot
+from pgworld.isolation.slots import Slot, Spread, attribute_slot, entry_slot, private_contents_slot
 from pgworld.patching import Patches, find
 
 _OF_LOGGERS, _OF_HANDLERS = ("disabled", "propagate"), ("formatter", "level")
@@ -48,24 +48,19 @@ def _assign(holder: logging.Filterer, name: str, value: Any) -> None:
 
 
 # Each rank has its own list of handlers, since `shutdown` and `dictConfig` close all that are on it.
-_HANDLERS = contents_slot(find("logging:_handlerList"))
-_OWN_HANDLERS = Slot(_HANDLERS.read, _HANDLERS.write, lambda _: [], Spread.NOBODY)
-
-
-def _claim_handlers(state: RankState) -> None:
-    state.isolation.claim(_OWN_HANDLERS, lambda: [_OWN_HANDLERS])
+_HANDLERS = private_contents_slot(find("logging:_handlerList"))
 
 
 def _before_closing_all(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     if state := _acting_rank():
-        _claim_handlers(state)
+        state.isolation.claim_slot(_HANDLERS)
     original(*args, **kwargs)
 
 
 def _make_handler(original: Callable[..., None], handler: logging.Handler, *args: Any, **kwargs: Any) -> None:
     if state := _acting_rank():
         vars(handler)[_MAKER] = state.token
-        _claim_handlers(state)
+        state.isolation.claim_slot(_HANDLERS)
         if logging.shutdown not in state.exit_functions:
             state.exit_functions.insert(0, logging.shutdown)
     original(handler, *args, **kwargs)

@@ -7,13 +7,13 @@ import os
 import platform
 import sys
 from collections.abc import Callable
-from pathlib import Path
+
+from pgworld.scheduler.probes import started_afresh
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 _HEAP_BYTES = 64 << 20
 _USUAL_PAD = 128 << 10
 _SOFT_PAUSE = 1
-_FORKED_WITHOUT_EXEC = 0x40
 
 
 @functools.cache
@@ -34,20 +34,12 @@ def dismiss_team() -> None:
         pause(_SOFT_PAUSE)
 
 
-@functools.cache
-def _started_afresh(pid: int) -> bool:
-    with contextlib.suppress(OSError):
-        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b") ")[2].split()[6])
-        return bool(flags) and not flags & _FORKED_WITHOUT_EXEC  # A sandbox may report no flags.
-    return False
-
-
 def dismiss_callers_team() -> None:
     """The idle workers of the thread that runs the world count against the cores too.
 
     A forked process inherits a team without its threads, and would wait for them for ever.
     """
-    if _started_afresh(os.getpid()):
+    if started_afresh(os.getpid()):
         dismiss_team()
 
 

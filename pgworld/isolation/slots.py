@@ -133,6 +133,12 @@ def contents_slot(container: Any) -> Slot:
     return Slot(container.copy, write, container=container)
 
 
+def private_contents_slot(container: Any) -> Slot:
+    """Others point at the container, and each rank starts with nothing in it."""
+    shared = contents_slot(container)
+    return Slot(shared.read, shared.write, lambda _: [], Spread.NOBODY)
+
+
 def _declare(path: str, make: Callable[[], Slot], required: bool) -> Declaration:
     def checked() -> Slot:
         find(path)

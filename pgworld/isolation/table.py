@@ -18,11 +18,11 @@ from pgworld.isolation.slots import (
     Spread,
     attribute_slot,
     contents,
-    contents_slot,
     empty_dict,
     fixed,
     item_slot,
     private,
+    private_contents_slot,
     setting,
     switch,
 )
@@ -78,11 +78,6 @@ def _context_parallel_rules() -> Slot:
                 table[op] = rule
 
     return Slot(lambda: [table.get(op) for table, op in places], write)
-
-
-def _compile_counters() -> Slot:
-    shared = contents_slot(find("torch._dynamo.utils:counters"))
-    return Slot(shared.read, shared.write, empty_dict, Spread.NOBODY)
 
 
 def _read_umask() -> int:
@@ -187,7 +182,9 @@ ON_USE: dict[str, list[Declaration]] = {
         private("torch._dynamo.pgo:_CODE_STATE", lambda _: None, Spread.NOBODY),
         private("torch._dynamo.pgo:_INIT_CODE_STATE", lambda _: None, Spread.NOBODY),
         private("torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER", lambda old: type(old)(), Spread.NOBODY),
-        Declaration("torch._dynamo.utils", _compile_counters),
+        Declaration(
+            "torch._dynamo.utils", lambda: private_contents_slot(find("torch._dynamo.utils:counters"))
+        ),
         setting("torch._dynamo.convert_frame:initial_global_state"),
         setting("torch._dynamo.variables.torch_function:torch_function_mode_stack_state_mgr.stack"),
         setting("torch.compiler:_is_compiling_flag", required=False),

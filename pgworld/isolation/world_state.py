@@ -52,7 +52,7 @@ def install(patches: Patches) -> None:
 def _claim_first(rows: list[Declaration], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if state := current_state():
         for slot in filter(None, map(Declaration.resolve, rows)):
-            state.isolation.claim(slot, partial(list, [slot]))
+            state.isolation.claim_slot(slot)
     return original(*args, **kwargs)
 
 
@@ -110,6 +110,9 @@ class Isolation:
         if key not in self._claimed:
             self._claimed.add(key)
             self.swapper.add(*make())
+
+    def claim_slot(self, slot: Slot) -> None:
+        self.claim(slot, lambda: [slot])
 
     def install(self, rank: RankState | None) -> None:
         if rank is None:

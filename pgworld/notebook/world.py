@@ -17,9 +17,10 @@ from pgworld.notebook.prompts import Prompts
 from pgworld.notebook.relay import Receiver
 from pgworld.patching import Patches
 from pgworld.per_rank import PerRank
+from pgworld.rank_sets import Ranks
 from pgworld.reprs import without_waiting
 from pgworld.scheduler import at_prompt, current
-from pgworld.world import Ranks, World
+from pgworld.world import World
 
 _RELAY = "__import__('pgworld.notebook.relay').notebook.relay"
 _CELL_VARIABLES = ("parent_header", "shell_parent", "shell_parent_ident")
@@ -68,12 +69,12 @@ class NotebookWorld(World):
         super().close()
 
     def run_on(
-        self, ranks: Ranks, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, ranks: Ranks | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> PerRank[Any]:
         with self._showing_output(ranks := self.choose_ranks(ranks)):
             return super().run_on(ranks, function, *args, **kwargs)
 
-    def exec(self, source: str, *, ranks: Ranks = None, filename: str | None = None) -> PerRank[Any]:
+    def exec(self, source: str, *, ranks: Ranks | None = None, filename: str | None = None) -> PerRank[Any]:
         with self._showing_output(ranks := self.choose_ranks(ranks)), self._hiding_results():
             return super().exec(source, ranks=ranks, filename=filename)
 

@@ -15,6 +15,7 @@ from pgworld.scheduler.strand import Strand
 _TASKS = Path("/proc/self/task")
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(platform.machine())
 _FUTEX_PRIVATE = 128
+_FORKED_WITHOUT_EXEC = 0x40
 
 
 def cpu_time(strand: Strand) -> float:
@@ -30,13 +31,25 @@ def cpu_time(strand: Strand) -> float:
 
 def _read(task: int | str, name: str) -> str:
     try:
-        return (_TASKS / str(task) / name).read_text()
+        return (_TASKS / str(task) / name).read_text(errors="replace")
     except OSError:
         return ""
 
 
+def _status(task: int | str) -> list[str]:
+    """The fields of `stat` that follow the name, or none where the system does not tell."""
+    return _read(task, "stat").rpartition(") ")[2].split()
+
+
 def _is_runnable(task: int | str) -> bool:
-    return _read(task, "stat").rpartition(") ")[2][:1] in ("R", "D")
+    return _status(task)[:1] in (["R"], ["D"])
+
+
+@functools.cache
+def started_afresh(pid: int) -> bool:
+    """Whether this process is known not to be a fork of another. A sandbox may report no flags."""
+    flags = int(fields[6]) if (fields := _status(pid)) else 0
+    return bool(flags) and not flags & _FORKED_WITHOUT_EXEC
 
 
 def only_paused(strand: Strand) -> bool:

@@ -16,12 +16,13 @@ from typing import Any
 
 import cloudpickle
 import torch
+import xxhash
 
 from pgworld.hosts.shipping import scopes
 from pgworld.hosts.shipping.pickling import Pickler, refusal
 from pgworld.hosts.shipping.scopes import NAMESPACE, Parcel, Variable
 from pgworld.isolation.bytecode import usage_of
-from pgworld.isolation.changes import Snapshot, digest_of
+from pgworld.isolation.changes import Snapshot
 from pgworld.isolation.copies import Survey, is_users_class
 from pgworld.source import Origin, origin_of
 
@@ -243,7 +244,7 @@ class Lender:
         members = [id(v) for kind in classes for name, v in vars(kind).items() if name != "__slotnames__"]
         opaque = [value for value in shared if not isinstance(value, _CODE)]
         with contextlib.suppress(Exception):
-            return members, opaque and digest_of(self._try(opaque))
+            return members, opaque and xxhash.xxh3_128_digest(self._try(opaque))
         return None
 
     def _submodules(self, code: types.CodeType) -> set[str]:
